@@ -1,0 +1,115 @@
+//! The C ABI of the SDK. `sdk/include/ubdiag/ubdiag.h` is generated from this crate by `make header`.
+#![allow(unsafe_code)]
+
+mod keys;
+
+use std::ffi::{CStr, c_char, c_int};
+
+use ubdiag::layout::region::Region;
+use ubdiag::raw::{self, Span};
+
+pub use keys::*;
+
+/// What the collectors on this host ask for. All zero while the process is not attached.
+#[derive(Default)]
+#[repr(C)]
+pub struct Status {
+    pub attached: bool,
+    pub perflog: bool,
+    /// Points up to this level record.
+    pub gate: u8,
+    pub cores: u32,
+}
+
+/// The id of the point with these names, for `ubdiag_span.point`. Look it up once and keep it.
+///
+/// # Safety
+/// Both are null or strings. They are copied, up to 63 bytes each.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ubdiag_point(module: *const c_char, name: *const c_char) -> u16 {
+    // SAFETY: the caller's promise.
+    unsafe { raw::register(text(module), text(name)) }
+}
+
+/// Starts a call. One still in progress counts as abandoned.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_start(span: &mut Span) {
+    span.start();
+}
+
+/// Ends the call in progress, if any: as Good when `return_code` is 0, else as Bad.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_end(span: &mut Span, return_code: c_int) {
+    span.end(return_code != 0);
+}
+
+/// Ends the call in progress and starts one of `point`, with one clock read.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_next(span: &mut Span, point: u16, return_code: c_int) {
+    span.next(point, span.level, return_code != 0);
+}
+
+/// Counts the call under Not, with no duration.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_abandon(span: &mut Span) {
+    span.abandon();
+}
+
+/// Records a duration that was measured elsewhere and ends now.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_record(span: &Span, nanoseconds: u64, return_code: c_int) {
+    span.record(nanoseconds, return_code != 0);
+}
+
+/// Sets the name in the Program column. It has no effect once the process is attached.
+///
+/// # Safety
+/// `name` is null or a string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ubdiag_set_program(name: *const c_char) {
+    // SAFETY: the caller's promise.
+    let name = unsafe { text(name) };
+    if !name.is_empty() {
+        raw::name_program(name);
+    }
+}
+
+/// Selects the region, ahead of `UBDIAG_SHM_PATH`. False if `name` is not `NAME`, `/NAME` or `/dev/shm/NAME`.
+///
+/// # Safety
+/// `name` is null or a string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ubdiag_set_region(name: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    let name = str::from_utf8(unsafe { text(name) }).unwrap_or_default();
+    Region::parse(name).map(raw::select_region).is_ok()
+}
+
+/// Attaches now if a collector is running. Points do this by themselves.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_attach() {
+    raw::attach();
+}
+
+/// Detaches. What was recorded stays readable, and the next point attaches again.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_detach() {
+    raw::detach();
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_get_status() -> Status {
+    raw::settings().map_or_else(Status::default, |settings| Status {
+        attached: true,
+        perflog: settings.perflog,
+        gate: settings.gate,
+        cores: settings.cores,
+    })
+}
+
+/// # Safety
+/// `string` is null or a string that outlives the result.
+unsafe fn text<'a>(string: *const c_char) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    if string.is_null() { b"" } else { unsafe { CStr::from_ptr(string) }.to_bytes() }
+}

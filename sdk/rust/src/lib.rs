@@ -1,0 +1,44 @@
+//! Timed sections (PerfPoints) for latency-critical programs.
+//!
+//! ```
+//! # fn lookup() -> Result<u32, ()> { Ok(7) }
+//! let mut stage = ubdiag::start!("Store", "Lookup");
+//! let found = lookup();
+//! stage.next(ubdiag::point!("Store", "Reply"));
+//! stage.end_with(&found);
+//! ```
+//!
+//! Nothing is recorded until `ubdiag start` has run or an agent is on the host. The SDK has no thread, signal handler
+//! or output, and never allocates from the heap. If it cannot record, the program runs on.
+
+mod level;
+mod point;
+mod recorder;
+mod span;
+mod sys;
+#[cfg(feature = "tracing")]
+pub mod tracing;
+
+#[doc(hidden)]
+pub mod layout;
+
+pub use level::Level;
+pub use point::{Guard, Point};
+
+/// What the C ABI and the ubdiag tools build on. Not covered by semantic versioning.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::recorder::process::{attach, detach, is_program_named, is_recording, name_program, register, select_region, settings};
+    pub use crate::span::Span;
+    pub use crate::sys::clock::{counter, monotonic_ns};
+}
+
+const ENABLED: bool = !cfg!(feature = "disabled");
+
+/// Sets the name in the Program column. Call it before the first point; after that it has no effect.
+#[inline]
+pub fn set_program_name(name: &str) {
+    if ENABLED {
+        raw::name_program(name.as_bytes());
+    }
+}

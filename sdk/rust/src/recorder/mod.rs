@@ -1,0 +1,14 @@
+//! From an ended call to the counters in this process's segment.
+
+mod adoption;
+mod attachment;
+mod fold;
+pub mod process;
+mod registry;
+mod seats;
+mod segment;
+mod slots;
+mod settings;
+mod thread;
+
+pub use thread::record;

@@ -1,0 +1,168 @@
+//! Memory straight from the kernel: a segment's mapping, and private boxes.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustix::fs::FallocateFlags;
+use rustix::io::{Errno, Result};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::layout::Shared;
+use crate::layout::segment::{Header, MAX_BYTES, PAGE, UNIT};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A segment, mapped once at its largest size so that records never move.
+///
+/// Only the reserved part is ever touched: a page that tmpfs cannot supply would raise SIGBUS. The mapping holds the
+/// file's `flock`, so no descriptor is kept that the program could close or reuse.
+pub struct Mapping {
+    base: NonNull<u8>,
+    length: usize,
+    reserved_units: AtomicU32,
+}
+
+// SAFETY: the memory is reached only as `Shared` records.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps `file` and reserves its first `pages`, at least one.
+    pub fn new(file: impl AsFd, pages: u32) -> Result<Self> {
+        // A program with a cap on its address space keeps nearly all of it.
+        let allowed = getrlimit(Resource::As).current.map_or(MAX_BYTES, |limit| limit as usize / 32);
+        let length = allowed.min(MAX_BYTES) / PAGE * PAGE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let base = unsafe { mm::mmap(null_mut(), length, READ_WRITE, MapFlags::SHARED, &file, 0)? };
+        // SAFETY: the range is ours, and the advice changes no contents.
+        let _ = unsafe { mm::madvise(base, length, Advice::LinuxDontDump) };
+        let base = NonNull::new(base.cast()).ok_or(Errno::NOMEM)?;
+        let mapping = Self { base, length, reserved_units: AtomicU32::new(0) };
+        mapping.reserve(file, pages.max(1))?;
+        Ok(mapping)
+    }
+
+    pub fn reserved_pages(&self) -> u32 {
+        self.reserved_units.load(Acquire) / (PAGE / UNIT) as u32
+    }
+
+    /// Makes the first `pages` of `file`, which must be the mapped one, safe to touch.
+    pub fn reserve(&self, file: impl AsFd, pages: u32) -> Result<()> {
+        let (from, to) = (self.reserved_pages() as usize * PAGE, pages as usize * PAGE);
+        // Growing a file past the limit would kill the program with SIGXFSZ.
+        if to > self.length || getrlimit(Resource::Fsize).current.is_some_and(|limit| to as u64 > limit) {
+            return Err(Errno::FBIG);
+        }
+        if to > from {
+            rustix::io::retry_on_intr(|| {
+                rustix::fs::fallocate(&file, FallocateFlags::empty(), from as u64, (to - from) as u64)
+            })?;
+            self.reserved_units.fetch_max((to / UNIT) as u32, Release);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn header(&self) -> &Header {
+        // SAFETY: `new` reserved the first page, and the header is `Shared`.
+        unsafe { self.base.cast().as_ref() }
+    }
+
+    /// The records reserved so far.
+    #[inline(always)]
+    pub fn records(&self) -> Records<'_> {
+        Records { base: self.base, units: self.reserved_units.load(Acquire), mapping: std::marker::PhantomData }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the mapping is left.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.length) };
+    }
+}
+
+/// A view of a [`Mapping`] that fits in registers.
+#[derive(Clone, Copy)]
+pub struct Records<'a> {
+    base: NonNull<u8>,
+    units: u32,
+    mapping: std::marker::PhantomData<&'a Mapping>,
+}
+
+impl<'a> Records<'a> {
+    /// The record at `unit`. Unit numbers come from the file, so they are checked: damage cannot fault the program.
+    #[inline(always)]
+    pub fn get<T: Shared>(self, unit: u32) -> Option<&'a T> {
+        const { assert!(size_of::<T>() < PAGE) };
+        // One comparison rejects both 0 and what would end past the reserved part, which is at least a page long.
+        let fits = unit.wrapping_sub(1) < self.units - size_of::<T>().div_ceil(UNIT) as u32;
+        // SAFETY: the record lies in reserved memory, units are aligned enough, and `Shared` admits any bytes.
+        fits.then(|| unsafe { self.base.add(unit as usize * UNIT).cast().as_ref() })
+    }
+}
+
+/// A `Box` that does not use the heap.
+#[repr(transparent)]
+pub struct MappedBox<T>(NonNull<T>);
+
+// SAFETY: it owns its value, as `Box` does.
+unsafe impl<T: Send> Send for MappedBox<T> {}
+
+// SAFETY: a transparent wrapper of `NonNull`, so `None` is null.
+unsafe impl<T> bytemuck::ZeroableInOption for MappedBox<T> {}
+
+impl<T> MappedBox<T> {
+    pub fn new(value: T) -> Result<Self> {
+        let memory = Self::allocate()?;
+        // SAFETY: the memory is fresh, large enough and page-aligned.
+        unsafe { memory.write(value) };
+        Ok(Self(memory))
+    }
+
+    /// Pages cost nothing until they are touched, so a large table is cheap.
+    pub fn zeroed() -> Result<Self>
+    where
+        T: bytemuck::Zeroable,
+    {
+        Self::allocate().map(Self)
+    }
+
+    fn allocate() -> Result<NonNull<T>> {
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let memory = unsafe { mm::mmap_anonymous(null_mut(), size_of::<T>(), READ_WRITE, MapFlags::PRIVATE)? };
+        NonNull::new(memory.cast()).ok_or(Errno::NOMEM)
+    }
+}
+
+impl<T> Deref for MappedBox<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the value is initialised and owned.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> DerefMut for MappedBox<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the value is initialised and owned.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+impl<T> Drop for MappedBox<T> {
+    fn drop(&mut self) {
+        // SAFETY: the value is initialised, owned and not used again.
+        unsafe {
+            self.0.drop_in_place();
+            let _ = mm::munmap(self.0.as_ptr().cast(), size_of::<T>());
+        }
+    }
+}
