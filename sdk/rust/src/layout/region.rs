@@ -61,6 +61,11 @@ impl Region {
         self.path(format_args!(".agent"))
     }
 
+    /// The file that a running agent holds locked.
+    pub fn agent_lock(&self) -> Path {
+        self.path(format_args!(".agent.lock"))
+    }
+
     /// The path of a segment, or with a `suffix`, of a file that belongs to it.
     pub fn segment(&self, name: SegmentName, suffix: impl fmt::Display) -> Path {
         self.path(format_args!(".seg.{}.{:08x}.{:016x}{suffix}", name.uid, name.program, name.id))

@@ -57,7 +57,9 @@ shared_record! {
         pub pid: Half,
         /// How many other processes wrote here before this one.
         pub predecessors: Half,
-        pub unused: [Word; 2],
+        /// Slots below this have whole names.
+        pub named_slots: Word,
+        pub unused: Word,
         /// Pages in use, this one included.
         pub pages: Half,
         /// The newest lane. Each names the one before it.

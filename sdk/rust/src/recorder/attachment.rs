@@ -65,5 +65,6 @@ impl Attachment {
     pub fn reveal_name(&self, slot: u16, unit: u32) {
         self.segment.label::<PointName>(unit, Label::Name { slot });
         self.names[usize::from(slot) % MAX_POINTS].store(unit, Release);
+        self.segment.header().named_slots.0.fetch_max(u64::from(slot) + 1, Release);
     }
 }

@@ -1,0 +1,145 @@
+//! `ubdiag agent`: enrols the node, and runs the sealer and the uplinks.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::sync::{broadcast, watch};
+use tokio::time::timeout;
+use ubdiag_protocol::clock::{ClusterClock, Estimate, SavedClock};
+use ubdiag_protocol::message::Hello;
+use ubdiag_protocol::report::Labels;
+use ubdiag_protocol::trust::{self, Credentials, Role, Token};
+use ubdiag_protocol::{RELEASE, files, link};
+
+use crate::perfpoint::collector::{Collector, Departed};
+use crate::perfpoint::presence::Presence;
+use crate::perfpoint::{Recording, Region};
+use crate::requests::Responder;
+use crate::sealer::{Numbering, Sealer};
+use crate::spool::Spool;
+use crate::uplink::{self, Host, Node};
+
+/// Batches that an uplink may fall behind by before it has to fetch them from the spool.
+pub(crate) const LIVE_BATCHES: usize = 16;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Options {
+    pub data_dir: PathBuf,
+    pub token: Option<Token>,
+    /// By default the name that the node has enrolled under, or at first the host name.
+    pub name: Option<String>,
+    pub labels: Labels,
+    pub region: Region,
+    pub recording: Recording,
+    pub spool_bytes: u64,
+}
+
+/// Runs until `stop`, and then sends what it can of the last calls. The rest wait in the spool.
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
+    trust::check_labels(&options.labels).map_err(anyhow::Error::msg)?;
+    files::raise_descriptor_limit();
+    let _claim = files::claim_directory(&options.data_dir)?;
+    let presence = Presence::claim(&options.region, options.recording)?;
+    let credentials_path = options.data_dir.join("identity.toml");
+    tokio::pin!(stop);
+    let (credentials, time) = tokio::select! {
+        identity = identify(&options, &credentials_path) => identity?,
+        () = &mut stop => return Ok(()),
+    };
+    let (spool, recovered) = Spool::open(&options.data_dir.join("spool"), options.spool_bytes)?;
+    let saved_time = || recovered.clock.as_ref().map_or_else(Estimate::from_wall_clock, SavedClock::restore);
+    let clock = Arc::new(ClusterClock::new(time.unwrap_or_else(saved_time)));
+    let (live, subscription) = broadcast::channel(LIVE_BATCHES);
+    let responder = Responder { region: options.region, page: presence.page, departed: Departed::default() };
+    let is_continuing = recovered.ledgers.is_some();
+    let mut collector = Collector::new(options.region, recovered.ledgers.unwrap_or_default(), responder.departed.clone());
+    if !is_continuing {
+        // What the segments hold already is of unknown age, and may have been reported.
+        collector.collect().context("cannot read /dev/shm")?;
+    }
+    let node = Arc::new(Node {
+        hello: Hello::Agent { name: credentials.name.clone(), labels: options.labels, version: RELEASE.into() },
+        clock: clock.clone(),
+        live: subscription,
+        host: Some(Host { credentials_path, backlog: spool.backlog(), responder }),
+        credentials: watch::Sender::new(credentials),
+    });
+    let numbering = Numbering::new(recovered.last_second.filter(|_| is_continuing));
+    let mut sealer = Sealer { presence, collector, spool, clock, live, numbering };
+    if let Err(error) = sealer.checkpoint() {
+        tracing::error!("{error:#}");
+    }
+    sealer.presence.maintain()?;
+    tracing::info!("node {} is collecting from /{}", node.credentials.borrow().name, options.region.name());
+
+    let uplinks = tokio::spawn(uplink::run(node));
+    let (keep_sealing, stopped) = mpsc::channel();
+    let mut sealing = tokio::task::spawn_blocking(move || sealer.run(&stopped));
+    tokio::select! {
+        () = stop => drop(keep_sealing),
+        failed = &mut sealing => return failed.context("the collector failed"),
+    }
+    sealing.await?;
+    let _ = timeout(FLUSH_TIMEOUT, uplinks).await;
+    Ok(())
+}
+
+/// The node's credentials, and cluster time if a coordinator had to be asked for them.
+async fn identify(options: &Options, path: &Path) -> Result<(Credentials, Option<Estimate>)> {
+    let stored = Credentials::load(path)?;
+    if let Some(token) = &options.token {
+        ensure!(token.role == Role::Agent, "this token is for the role {}; an agent needs one made with --role agent", token.role);
+    }
+    match (stored, &options.token) {
+        (Some(stored), token) if stored.certificate.is_some() => resume(stored, token.as_ref(), options, path).await,
+        (_, None) => bail!("this node has not joined a cluster; pass --join TOKEN, or set UBDIAG_JOIN_TOKEN"),
+        (stored, Some(token)) => {
+            let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+            let fresh = Credentials::unenrolled(Role::Agent, options.name.clone().unwrap_or_else(host_name), token.members.clone())?;
+            // An earlier try may have bound the name to its key without hearing so.
+            let mut credentials = Credentials { key: stored.map_or(fresh.key.clone(), |stored| stored.key), ..fresh };
+            credentials.save(path)?;
+            let time = enrol_patiently(token, &mut credentials).await?;
+            credentials.save(path)?;
+            Ok((credentials, Some(time)))
+        }
+    }
+}
+
+async fn resume(mut stored: Credentials, token: Option<&Token>, options: &Options, path: &Path) -> Result<(Credentials, Option<Estimate>)> {
+    let file = path.display();
+    if let Some(name) = options.name.as_ref().filter(|&name| *name != stored.name) {
+        bail!("cannot speak as {name}: the certificate in {file} is for the name {}", stored.name);
+    }
+    let Some(token) = token else { return Ok((stored, None)) };
+    ensure!(
+        stored.is_of_cluster(&token.members),
+        "the token is for another cluster than {file}, which names a foreign CA; to move the node, give it a new --data-dir"
+    );
+    // The name may have been removed since. If it has not, or nobody answers, the old certificate will do.
+    let time = timeout(Duration::from_secs(1), link::enrol(token, &mut stored)).await.ok().and_then(Result::ok);
+    if let Err(error) = stored.save(path) {
+        tracing::error!("{error:#}");
+    }
+    Ok((stored, time))
+}
+
+/// Coordinators may come up after their agents.
+pub(crate) async fn enrol_patiently(token: &Token, credentials: &mut Credentials) -> Result<Estimate> {
+    let (mut failures, mut last_message) = (0, String::new());
+    loop {
+        match link::enrol(token, credentials).await {
+            Ok(time) => return Ok(time),
+            Err(error) if error.is_final() => return Err(anyhow!(error).context("cannot join the cluster")),
+            Err(error) if error.to_string() != last_message => {
+                last_message = error.to_string();
+                tracing::warn!("cannot join the cluster yet: {last_message}");
+            }
+            Err(_) => {}
+        }
+        failures += 1;
+        tokio::time::sleep(uplink::retry_delay(failures, false)).await;
+    }
+}

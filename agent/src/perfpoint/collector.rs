@@ -1,0 +1,255 @@
+//! Finds what has changed in the segments since it was last reported.
+//!
+//! For each segment the collector keeps a ledger of what has been reported. A change is the reading less the ledger,
+//! counter by counter, and is then added to the ledger. So a reading that briefly misses a call only delays it, and
+//! the ledgers can be rebuilt from the batches in the spool.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use ubdiag::layout::region::{Region, SegmentName};
+use ubdiag_protocol::batch::{NameSet, NamesId, Part, Row};
+use ubdiag_protocol::report::Series;
+use ubdiag_protocol::summary::Stats;
+
+use super::files::{self, Listing, SegmentFile};
+use super::reader::{Detail, Reader};
+use super::snapshot::Snapshot;
+
+/// So that no user can make the agent hold more.
+const SEGMENTS_PER_USER: usize = 4096;
+const LEDGER_BYTES_PER_USER: usize = 256 << 20;
+const DEPARTED_SERIES: usize = 1024;
+
+/// The uid and the random id of a segment.
+pub type SegmentKey = (u32, u64);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ledger {
+    lost_calls: u64,
+    /// By slot.
+    points: Vec<Stats>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ledgers(BTreeMap<SegmentKey, Ledger>);
+
+/// Which ledger entries a batch's parts and losses were taken from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origins {
+    /// For each part, its segment and the slot of its first name.
+    pub parts: Vec<(SegmentKey, u16)>,
+    pub losses: Vec<(SegmentKey, u64)>,
+}
+
+impl Ledgers {
+    /// Enters a batch that was reported after these ledgers were saved.
+    pub fn replay(&mut self, parts: &[Part], origins: &Origins) {
+        for (part, &(segment, first_slot)) in parts.iter().zip(&origins.parts) {
+            let points = &mut self.0.entry(segment).or_default().points;
+            for (row, stats) in part.rows.iter().filter_map(|row| Some((row, row.stats().ok()?))) {
+                let slot = usize::from(first_slot) + row.place();
+                points.resize_with(points.len().max(slot + 1), Stats::default);
+                points[slot].merge(&stats);
+            }
+        }
+        for &(segment, calls) in &origins.losses {
+            self.0.entry(segment).or_default().lost_calls += calls;
+        }
+    }
+}
+
+pub struct Change {
+    pub names: Arc<NameSet>,
+    pub part: Part,
+    pub origin: (SegmentKey, u16),
+}
+
+#[derive(Default)]
+pub struct Changes {
+    pub parts: Vec<Change>,
+    pub losses: Vec<(SegmentKey, u64)>,
+}
+
+/// The totals of processes whose segments the agent has removed, for `show --node`.
+#[derive(Clone, Default)]
+pub struct Departed(Arc<Mutex<HashMap<Series, Stats>>>);
+
+impl Departed {
+    pub fn totals(&self) -> HashMap<Series, Stats> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn add(&self, watched: &Watched, ledger: &Ledger) {
+        let mut totals = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let names = watched.names.iter().flat_map(|(_, set)| set.points.iter().map(|name| (&set.program, name.clone())));
+        for ((program, (module, point)), stats) in names.zip(&ledger.points) {
+            let series = Series { program: program.clone(), module, point };
+            let has_room = totals.len() < DEPARTED_SERIES || totals.contains_key(&series);
+            totals.entry(if has_room { series } else { Series::other() }).or_default().merge(stats);
+        }
+    }
+}
+
+struct Watched {
+    segment: SegmentFile,
+    progress: Option<u64>,
+    /// By slot / 64.
+    names: Vec<(NamesId, Arc<NameSet>)>,
+    /// The count of predecessors at the last reading, and whether that reading was after the process's exit.
+    writer: Option<(u32, bool)>,
+    is_dead: bool,
+}
+
+pub struct Collector {
+    region: Region,
+    reader: Reader,
+    watched: BTreeMap<SegmentName, Watched>,
+    ledgers: Ledgers,
+    departed: Departed,
+    /// Segments that have been named in the log as unreadable.
+    reported: Vec<SegmentName>,
+}
+
+fn key(name: SegmentName) -> SegmentKey {
+    (name.uid, name.id)
+}
+
+impl Collector {
+    pub fn new(region: Region, ledgers: Ledgers, departed: Departed) -> Self {
+        Self { region, reader: Reader::new(), watched: BTreeMap::new(), ledgers, departed, reported: Vec::new() }
+    }
+
+    pub fn ledgers(&self) -> &Ledgers {
+        &self.ledgers
+    }
+
+    /// Dead segments stay held, so that nobody adopts them, until [`tidy`](Self::tidy).
+    pub fn collect(&mut self) -> io::Result<Changes> {
+        let listing = Listing::of(&self.region)?;
+        let (mut changes, mut failures) = (Changes::default(), self.discover(&listing));
+        let mut ledger_bytes = HashMap::<u32, usize>::new();
+        for (&name, watched) in &mut self.watched {
+            let (ledger, used) = (self.ledgers.0.entry(key(name)).or_default(), ledger_bytes.entry(name.uid).or_default());
+            if let Err(error) = watched.collect(&mut self.reader, ledger, *used, &mut changes) {
+                failures.push((name, error));
+            }
+            *used += ledger.points.iter().map(|stats| size_of::<Stats>() + stats.histogram.heap_bytes()).sum::<usize>();
+        }
+        for (name, error) in failures.iter().filter(|(name, _)| self.reported.binary_search(name).is_err()).take(10) {
+            tracing::warn!("{}", files::explain(&self.region, *name, error));
+        }
+        self.reported = failures.into_iter().map(|(name, _)| name).collect();
+        self.reported.sort();
+        let mut present: Vec<_> = listing.segments.iter().chain(self.watched.keys()).map(|&name| key(name)).collect();
+        present.sort();
+        self.ledgers.0.retain(|segment, _| present.binary_search(segment).is_ok());
+        listing.remove_leftovers(&self.region);
+        Ok(changes)
+    }
+
+    /// Once the changes are safe: removes the dead segments that no local view still shows.
+    pub fn tidy(&mut self) {
+        self.watched.retain(|&name, watched| {
+            if !watched.is_dead {
+                return true;
+            }
+            let path = self.region.segment(name, "");
+            let is_linked = std::fs::symlink_metadata(path.as_str()).is_ok();
+            if is_linked && files::pages_for(name.uid, self.region.local_pages(name.uid)).next().is_some() {
+                watched.segment.release();
+                return true;
+            }
+            files::remove(&path);
+            self.ledgers.0.get(&key(name)).into_iter().for_each(|ledger| self.departed.add(watched, ledger));
+            false
+        });
+    }
+
+    /// A watched segment stays open after its file is deleted, until its process has stopped writing it.
+    fn discover(&mut self, listing: &Listing) -> Vec<(SegmentName, io::Error)> {
+        let mut failures = Vec::new();
+        for of_user in listing.segments.chunk_by(|a, b| a.uid == b.uid) {
+            let mut count = self.watched.keys().filter(|name| name.uid == of_user[0].uid).count();
+            for &name in of_user {
+                if self.watched.contains_key(&name) {
+                    continue;
+                }
+                let too_many = || io::Error::other(format!("its user has more than {SEGMENTS_PER_USER} segments"));
+                match if count < SEGMENTS_PER_USER { SegmentFile::open(&self.region, name) } else { Err(too_many()) } {
+                    Ok(segment) => {
+                        count += 1;
+                        self.watched.insert(name, Watched { segment, progress: None, names: Vec::new(), writer: None, is_dead: false });
+                    }
+                    Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    Err(error) => failures.push((name, error)),
+                }
+            }
+        }
+        failures
+    }
+}
+
+impl Watched {
+    fn collect(&mut self, reader: &mut Reader, ledger: &mut Ledger, bytes_used: usize, changes: &mut Changes) -> io::Result<()> {
+        // Before the reading, so that the reading of a dead segment is final.
+        self.is_dead = self.segment.hold_if_dead()?;
+        if bytes_used > LEDGER_BYTES_PER_USER {
+            self.segment.release();
+            self.is_dead = false;
+            return Err(io::Error::other("its user's histograms take more than 256 MiB"));
+        }
+        if !reader.read_if_changed(&self.segment.file, Detail::default(), self.progress)? {
+            self.writer = self.writer.map(|(predecessors, _)| (predecessors, self.is_dead));
+            return Ok(());
+        }
+        let snapshot = &mut reader.snapshot;
+        let pid = if self.has_one_writer(snapshot) { snapshot.pid } else { 0 };
+        (self.progress, self.writer) = (snapshot.progress, Some((snapshot.predecessors, self.is_dead)));
+        self.learn_names(snapshot);
+        let segment = key(self.segment.name);
+        if snapshot.lost_calls() > ledger.lost_calls {
+            changes.losses.push((segment, snapshot.lost_calls() - ledger.lost_calls));
+            ledger.lost_calls = snapshot.lost_calls();
+        }
+        ledger.points.resize_with(ledger.points.len().max(snapshot.points.len()), Stats::default);
+        let sets = snapshot.points.chunks_mut(NameSet::CAPACITY).zip(ledger.points.chunks_mut(NameSet::CAPACITY));
+        for (index, ((points, reported), (id, names))) in sets.zip(&self.names).enumerate() {
+            let mut rows = Vec::new();
+            for (place, (point, reported)) in points.iter_mut().zip(reported).enumerate() {
+                if point.stats.counts == reported.counts {
+                    continue;
+                }
+                point.stats.subtract(reported);
+                if point.stats.counts != Default::default() {
+                    reported.merge(&point.stats);
+                    rows.push(Row::new(place, &point.stats));
+                }
+            }
+            if !rows.is_empty() {
+                let origin = (segment, (index * NameSet::CAPACITY) as u16);
+                changes.parts.push(Change { names: names.clone(), part: Part { names: *id, pid, rows }, origin });
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether all calls since the last reading are those of the process that now has the segment.
+    fn has_one_writer(&self, snapshot: &Snapshot) -> bool {
+        let (predecessors, was_dead) = self.writer.unwrap_or((0, false));
+        snapshot.predecessors == predecessors || was_dead && snapshot.predecessors == predecessors.wrapping_add(1)
+    }
+
+    fn learn_names(&mut self, snapshot: &Snapshot) {
+        for (index, points) in snapshot.points.chunks(NameSet::CAPACITY).enumerate() {
+            if self.names.get(index).is_none_or(|(_, known)| known.points.len() != points.len()) {
+                let points = points.iter().map(|point| point.names()).collect();
+                let names = NameSet { program: snapshot.cluster_program().to_owned(), points };
+                self.names.truncate(index);
+                self.names.push((names.id(), Arc::new(names)));
+            }
+        }
+    }
+}

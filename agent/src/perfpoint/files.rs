@@ -1,0 +1,165 @@
+//! Finding, opening and replacing files in a directory where any user may have put anything.
+
+use std::fs::{File, Metadata, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use ubdiag::layout::control::{ControlPage, Found, UNTRUSTED};
+use ubdiag::layout::region::{DIRECTORY, Path, Region, SegmentName, UNFINISHED};
+use ubdiag::layout::segment::{Header, MAGIC};
+
+/// Younger unfinished segments may still be in the making.
+const UNFINISHED_AGE: Duration = Duration::from_secs(5);
+
+pub fn uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// The segments of a region, and the files that go with them.
+#[derive(Default)]
+pub struct Listing {
+    pub segments: Vec<SegmentName>,
+    companions: Vec<(SegmentName, String)>,
+}
+
+impl Listing {
+    pub fn of(region: &Region) -> io::Result<Self> {
+        let mut listing = Self::default();
+        for entry in std::fs::read_dir(DIRECTORY)? {
+            match entry?.file_name().to_str().and_then(|name| region.parse_segment(name)) {
+                Some((name, "")) => listing.segments.push(name),
+                Some((name, suffix)) => listing.companions.push((name, suffix.to_owned())),
+                None => {}
+            }
+        }
+        listing.segments.sort();
+        Ok(listing)
+    }
+
+    /// Removes what killed processes left unfinished, and the baselines of segments that are gone.
+    pub fn remove_leftovers(&self, region: &Region) {
+        for (name, suffix) in &self.companions {
+            let path = region.segment(*name, suffix);
+            let age = || std::fs::symlink_metadata(path.as_str()).ok()?.modified().ok()?.elapsed().ok();
+            let is_left_over = match suffix.as_str() {
+                UNFINISHED => age().is_some_and(|age| age > UNFINISHED_AGE),
+                _ => std::fs::symlink_metadata(region.segment(*name, "").as_str()).is_err(),
+            };
+            if is_left_over {
+                remove(&path);
+            }
+        }
+    }
+}
+
+/// What may not be removed is somebody else's, and stays.
+pub fn remove(path: &Path) {
+    let _ = std::fs::remove_file(path.as_str());
+}
+
+/// Opens a regular file, through no link and without waiting.
+pub fn open_regular(path: &Path, access: OFlags) -> io::Result<(File, Metadata)> {
+    let not_regular = || io::Error::new(ErrorKind::InvalidData, "it is not a regular file");
+    let file = match rustix::fs::open(path.as_c_str(), UNTRUSTED | access, Mode::RUSR | Mode::WUSR) {
+        Err(rustix::io::Errno::LOOP | rustix::io::Errno::NXIO) => return Err(not_regular()),
+        opened => File::from(opened?),
+    };
+    let metadata = file.metadata()?;
+    if metadata.is_file() { Ok((file, metadata)) } else { Err(not_regular()) }
+}
+
+/// Makes a file appear whole. Renaming never writes through whatever was at `path`.
+pub fn publish(region: &Region, path: &Path, bytes: &[u8], owner: u32, mode: u32, replace: bool) -> io::Result<()> {
+    let mut file = tempfile::Builder::new().prefix(&format!("{}.tmp.", region.name())).tempfile_in(DIRECTORY)?;
+    file.as_file_mut().write_all(bytes)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    if owner != uid() {
+        std::os::unix::fs::fchown(file.as_file(), Some(owner), None)?;
+    }
+    let path = PathBuf::from(path.as_str());
+    if replace { file.persist(path) } else { file.persist_noclobber(path) }.map(drop).map_err(|error| error.error)
+}
+
+/// Every user's programs may read it.
+pub fn publish_page(region: &Region, path: &Path, page: &ControlPage, owner: u32, replace: bool) -> io::Result<()> {
+    publish(region, path, bytemuck::bytes_of(page), owner, 0o644, replace)
+}
+
+/// The pages among `paths` that programs of `owner` obey.
+pub fn pages_for(owner: u32, paths: impl Iterator<Item = Path>) -> impl Iterator<Item = (Path, ControlPage)> {
+    paths.filter_map(move |path| Some((path, ControlPage::read(&path).unwrap_or(Found::Nothing).governing(owner)?)))
+}
+
+pub struct SegmentFile {
+    pub name: SegmentName,
+    pub file: File,
+}
+
+impl SegmentFile {
+    pub fn open(region: &Region, name: SegmentName) -> io::Result<Self> {
+        Self::open_for(region, name, OFlags::RDONLY)
+    }
+
+    fn open_for(region: &Region, name: SegmentName, access: OFlags) -> io::Result<Self> {
+        let (file, metadata) = open_regular(&region.segment(name, ""), access)?;
+        if metadata.uid() != name.uid {
+            return Err(io::Error::new(ErrorKind::InvalidData, "it does not belong to the user that its name says"));
+        }
+        Ok(Self { name, file })
+    }
+
+    /// True if no process writes the segment. None can then adopt it until [`release`](Self::release).
+    pub fn hold_if_dead(&self) -> io::Result<bool> {
+        match self.file.try_lock_shared() {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    pub fn release(&self) {
+        let _ = self.file.unlock();
+    }
+}
+
+/// The means to make a process look at the control pages at its next call, and not up to a second later.
+pub struct Nudge(File);
+
+impl Nudge {
+    /// `None` unless the file is a segment under this one name, so that root cannot be led to write elsewhere.
+    pub fn prepare(region: &Region, name: SegmentName) -> Option<Self> {
+        let file = SegmentFile::open_for(region, name, OFlags::RDWR).ok()?.file;
+        let mut magic = [0; 8];
+        file.read_exact_at(&mut magic, 0).ok()?;
+        (u64::from_ne_bytes(magic) == MAGIC && file.metadata().ok()?.nlink() == 1).then_some(Self(file))
+    }
+
+    pub fn send(self) {
+        let _ = self.0.write_at(&[0; 8], std::mem::offset_of!(Header, checked_at) as u64);
+    }
+
+    pub fn send_to_all(region: &Region, segments: &[SegmentName]) {
+        segments.iter().filter_map(|&name| Self::prepare(region, name)).for_each(Self::send);
+    }
+}
+
+/// One line for the user about a segment that could not be read.
+pub fn explain(region: &Region, name: SegmentName, error: &io::Error) -> String {
+    let path = region.segment(name, "");
+    match error.kind() {
+        ErrorKind::PermissionDenied => {
+            format!("{} is left out: it belongs to uid {}; run as that user or as root", path.as_str(), name.uid)
+        }
+        _ => format!("{} is left out: {error}", path.as_str()),
+    }
+}
+
+/// A program that finds no room for its segment has nowhere to say so.
+pub fn warn_if_full() -> Option<String> {
+    let space = rustix::fs::statvfs(DIRECTORY).ok()?;
+    let is_full = space.f_blocks != 0 && space.f_bavail.saturating_mul(space.f_frsize) < 64 << 10;
+    is_full.then(|| format!("{DIRECTORY} is full, so programs may be recording nothing"))
+}

@@ -1,0 +1,18 @@
+//! The PerfPoint collector. It reads the segments that programs write in `/dev/shm`, and costs them nothing.
+//!
+//! Segments belong to any user while the reader may be root, so nothing in them is trusted. They are read with
+//! `pread` and never mapped, since a mapping that is cut short raises SIGBUS.
+
+mod baseline;
+mod calibration;
+pub(crate) mod collector;
+mod files;
+mod local_view;
+pub(crate) mod presence;
+mod reader;
+pub(crate) mod show;
+mod snapshot;
+
+pub use calibration::Recording;
+pub use local_view::{LocalView, ViewError};
+pub use ubdiag::layout::region::Region;

@@ -1,0 +1,54 @@
+//! Answers what coordinators ask of this node.
+
+use std::io;
+
+use ubdiag::layout::control::ControlPage;
+use ubdiag_protocol::codec::Limit;
+use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError};
+use ubdiag_protocol::message::{Answer, NodeRequest, Response};
+use ubdiag_protocol::report::ShowRequest;
+
+use crate::perfpoint::collector::Departed;
+use crate::perfpoint::{LocalView, Region, show};
+
+#[derive(Clone)]
+pub struct Responder {
+    pub region: Region,
+    pub page: ControlPage,
+    pub departed: Departed,
+}
+
+/// One request at a time, which bounds what they can cost the node. A simulated node has no `responder`.
+pub async fn serve(connection: &Connection, responder: Option<&Responder>) -> Result<(), LinkError> {
+    loop {
+        let (outgoing, incoming) = connection.accept_bi().await?;
+        let Ok(request) = FrameReader::new(incoming).next(Limit::Request).await else { continue };
+        let answer: Answer = match responder.cloned() {
+            Some(responder) => {
+                let answered = tokio::task::spawn_blocking(move || responder.answer(&request)).await;
+                answered.map_err(io::Error::other).flatten().map_err(|error| format!("cannot read /dev/shm: {error}"))
+            }
+            None => Err("this node is simulated by 'ubdiag loadgen'".into()),
+        };
+        // Whoever asked may have given up.
+        let _ = link::send_last(outgoing, &answer).await;
+    }
+}
+
+impl Responder {
+    fn answer(&self, request: &NodeRequest) -> io::Result<Response> {
+        match request {
+            NodeRequest::Show(request) => self.show(request),
+            NodeRequest::Processes => show::processes(&self.region).map(Response::Processes),
+        }
+    }
+
+    /// What `ubdiag show` prints on this host, or without `ubdiag start` there, the totals of all that the agent saw.
+    fn show(&self, request: &ShowRequest) -> io::Result<Response> {
+        let report = match LocalView::find(&self.region) {
+            Ok(view) if view.is_own() => view.show(request),
+            _ => show::report(&self.region, &self.page, request, self.departed.totals()),
+        };
+        report.map(Response::Show)
+    }
+}

@@ -1,0 +1,125 @@
+//! What is said over a connection.
+//!
+//! The client opens a stream and sends a [`Hello`]. The coordinator answers with a [`Welcome`], or closes the
+//! connection with a [`Refusal`](crate::link::Refusal). An agent then keeps that stream for [`Upstream`] and
+//! [`Downstream`] messages. Every other stream carries one request and its answer: a [`Request`] to the coordinator,
+//! or a [`NodeRequest`] from it. Requests are typed, and hold no command line and no path.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::batch::{Batch, NameSet, Receipts};
+use crate::clock::Reading;
+use crate::report::{
+    CoordinatorHealth, HistoryReport, Labels, NodeClock, NodeReport, NodesReport, PointsQuery, PointsReport,
+    ProcessReport, Scope, ShowReport, ShowRequest, StatusReport,
+};
+use crate::trust::{Members, Role, Secret};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Hello {
+    /// Asks for a certificate for the key that this connection was made with.
+    Enrol { secret: Secret, role: Role, name: String },
+    Agent { name: String, labels: Labels, version: String },
+    /// An operator or another coordinator, who will make requests.
+    Client,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    pub members: Members,
+    /// A new certificate, after enrolment or when the old one is past half its life.
+    pub certificate: Option<ByteBuf>,
+    pub time: Reading,
+    /// For an agent: the batches that this coordinator has. It sends all others that its spool holds.
+    pub held: Receipts,
+    /// For an agent: it delays each batch by its own share of this, so that nodes do not all send at once.
+    pub spread_ms: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Upstream {
+    /// Comes before the first batch that refers to these names.
+    Names(std::sync::Arc<NameSet>),
+    /// Lets both sides forget all names, which bounds their tables.
+    ForgetNames,
+    Batch(Batch),
+    Ping { sent_ns: u64, clock: Option<NodeClock> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Downstream {
+    Pong { sent_ns: u64, time: Reading, spread_ms: u32 },
+    /// The members have changed, or the certificate is due for renewal.
+    Update { members: Members, certificate: Option<ByteBuf> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Points(PointsQuery),
+    History { query: PointsQuery, step_seconds: Option<u64> },
+    Nodes(Scope),
+    Node { name: String, query: PointsQuery },
+    OnNode { name: String, request: NodeRequest },
+    Status,
+    Token { role: Role, ttl_seconds: u64 },
+    Mark { name: String },
+    Revoke { name: String },
+    Remove { name: String },
+    /// An agent gives up its own name.
+    Leave,
+    /// Between coordinators, in an encoding of their own.
+    Peer(ByteBuf),
+    Health,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NodeRequest {
+    Show(ShowRequest),
+    Processes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Response {
+    Done,
+    Points(PointsReport),
+    History(HistoryReport),
+    Nodes(NodesReport),
+    Node(Box<NodeReport>),
+    Show(ShowReport),
+    Processes(ProcessReport),
+    Status(StatusReport),
+    Token(String),
+    /// The second at which the mark lies, and the nodes that had not reported up to it in time.
+    Marked { second: u64, missing: Vec<String> },
+    Peer(ByteBuf),
+    Health(CoordinatorHealth),
+}
+
+/// A response, or why there is none.
+pub type Answer = Result<Response, String>;
+
+impl Request {
+    pub fn is_allowed_for(&self, role: Role) -> bool {
+        match self {
+            Self::Points(_) | Self::History { .. } | Self::Nodes(_) | Self::Node { .. } | Self::Status => {
+                matches!(role, Role::Viewer | Role::Admin)
+            }
+            // These read what is collected anyway. A request that starts a probe is for admins.
+            Self::OnNode { request: NodeRequest::Show(_) | NodeRequest::Processes, .. } => {
+                matches!(role, Role::Viewer | Role::Admin)
+            }
+            Self::Token { .. } | Self::Mark { .. } | Self::Revoke { .. } | Self::Remove { .. } => role == Role::Admin,
+            Self::Leave => role == Role::Agent,
+            Self::Peer(_) | Self::Health => role == Role::Coordinator,
+        }
+    }
+
+    /// Whether it is safe to send again after a coordinator fell silent.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(self, Self::Mark { .. } | Self::Remove { .. })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,9 @@
+//! Typed requests for reports, and the reports. The same ones serve this host, one node and the whole cluster.
+
+mod cluster;
+mod points;
+mod selection;
+
+pub use cluster::*;
+pub use points::*;
+pub use selection::*;
