@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 use ubdiag_protocol::clock::{ClusterClock, Estimate, SavedClock};
@@ -54,7 +54,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let (live, subscription) = broadcast::channel(LIVE_BATCHES);
     let responder = Responder { region: options.region, page: presence.page, departed: Departed::default() };
     let is_continuing = recovered.ledgers.is_some();
-    let mut collector = Collector::new(options.region, recovered.ledgers.unwrap_or_default(), responder.departed.clone());
+    let mut collector =
+        Collector::new(options.region, recovered.ledgers.unwrap_or_default(), responder.departed.clone());
     if !is_continuing {
         // What the segments hold already is of unknown age, and may have been reported.
         collector.collect().context("cannot read /dev/shm")?;
@@ -90,25 +91,38 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
 async fn identify(options: &Options, path: &Path) -> Result<(Credentials, Option<Estimate>)> {
     let stored = Credentials::load(path)?;
     if let Some(token) = &options.token {
-        ensure!(token.role == Role::Agent, "this token is for the role {}; an agent needs one made with --role agent", token.role);
+        ensure!(
+            token.role == Role::Agent,
+            "this token is for the role {}; an agent needs one made with --role agent",
+            token.role
+        );
     }
     match (stored, &options.token) {
         (Some(stored), token) if stored.certificate.is_some() => resume(stored, token.as_ref(), options, path).await,
         (_, None) => bail!("this node has not joined a cluster; pass --join TOKEN, or set UBDIAG_JOIN_TOKEN"),
         (stored, Some(token)) => {
             let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-            let fresh = Credentials::unenrolled(Role::Agent, options.name.clone().unwrap_or_else(host_name), token.members.clone())?;
+            let fresh = Credentials::unenrolled(
+                Role::Agent,
+                options.name.clone().unwrap_or_else(host_name),
+                token.members.clone(),
+            )?;
             // An earlier try may have bound the name to its key without hearing so.
             let mut credentials = Credentials { key: stored.map_or(fresh.key.clone(), |stored| stored.key), ..fresh };
             credentials.save(path)?;
-            let time = enrol_patiently(token, &mut credentials).await?;
+            let time = link::enrol_patiently(token, &mut credentials).await?;
             credentials.save(path)?;
             Ok((credentials, Some(time)))
         }
     }
 }
 
-async fn resume(mut stored: Credentials, token: Option<&Token>, options: &Options, path: &Path) -> Result<(Credentials, Option<Estimate>)> {
+async fn resume(
+    mut stored: Credentials,
+    token: Option<&Token>,
+    options: &Options,
+    path: &Path,
+) -> Result<(Credentials, Option<Estimate>)> {
     let file = path.display();
     if let Some(name) = options.name.as_ref().filter(|&name| *name != stored.name) {
         bail!("cannot speak as {name}: the certificate in {file} is for the name {}", stored.name);
@@ -124,22 +138,4 @@ async fn resume(mut stored: Credentials, token: Option<&Token>, options: &Option
         tracing::error!("{error:#}");
     }
     Ok((stored, time))
-}
-
-/// Coordinators may come up after their agents.
-pub(crate) async fn enrol_patiently(token: &Token, credentials: &mut Credentials) -> Result<Estimate> {
-    let (mut failures, mut last_message) = (0, String::new());
-    loop {
-        match link::enrol(token, credentials).await {
-            Ok(time) => return Ok(time),
-            Err(error) if error.is_final() => return Err(anyhow!(error).context("cannot join the cluster")),
-            Err(error) if error.to_string() != last_message => {
-                last_message = error.to_string();
-                tracing::warn!("cannot join the cluster yet: {last_message}");
-            }
-            Err(_) => {}
-        }
-        failures += 1;
-        tokio::time::sleep(uplink::retry_delay(failures, false)).await;
-    }
 }

@@ -14,7 +14,6 @@ use ubdiag_protocol::summary::Stats;
 use ubdiag_protocol::trust::{Credentials, Role, Token};
 use ubdiag_protocol::{RELEASE, files, link};
 
-use crate::daemon::enrol_patiently;
 use crate::spool::Sealed;
 use crate::uplink::{self, Node};
 
@@ -39,13 +38,19 @@ pub fn reference_latency_ns(point: usize, random: &mut fastrand::Rng) -> u64 {
 
 impl Workload {
     pub fn reference() -> Self {
-        let all_names: Vec<_> = (0..POINTS).map(|point| (format!("Module{}", point / 8), format!("Point{point}"))).collect();
+        let all_names: Vec<_> =
+            (0..POINTS).map(|point| (format!("Module{}", point / 8), format!("Point{point}"))).collect();
         let name_set = |points: &[_]| NameSet { program: "loadgen".into(), points: points.to_vec() };
-        let names: Vec<_> = all_names.chunks(NameSet::CAPACITY).map(name_set).map(|set| (set.id(), Arc::new(set))).collect();
+        let names: Vec<_> =
+            all_names.chunks(NameSet::CAPACITY).map(name_set).map(|set| (set.id(), Arc::new(set))).collect();
         let mut random = fastrand::Rng::with_seed(1);
-        let mut row = |point| Row::new(point, &Stats::of((0..CALLS_PER_SECOND).map(|_| reference_latency_ns(point, &mut random))));
-        let mut part = |(index, (id, set)): (usize, &(NamesId, Arc<NameSet>))| {
-            Part { names: *id, pid: 1, rows: (index * NameSet::CAPACITY..).take(set.points.len()).map(&mut row).collect() }
+        let mut row = |point| {
+            Row::new(point, &Stats::of((0..CALLS_PER_SECOND).map(|_| reference_latency_ns(point, &mut random))))
+        };
+        let mut part = |(index, (id, set)): (usize, &(NamesId, Arc<NameSet>))| Part {
+            names: *id,
+            pid: 1,
+            rows: (index * NameSet::CAPACITY..).take(set.points.len()).map(&mut row).collect(),
         };
         let seconds = (0..RECORDINGS).map(|_| names.iter().enumerate().map(&mut part).collect()).collect();
         Self { names, seconds }
@@ -53,7 +58,8 @@ impl Workload {
 
     fn batch(&self, incarnation: u64, sequence: u64, second: u64) -> Sealed {
         let parts = self.seconds[incarnation.wrapping_add(sequence) as usize % RECORDINGS].clone();
-        let batch = Batch { incarnation, sequence, second, monotonic_ns: monotonic_ns(), seconds: 1, lost_calls: 0, parts };
+        let batch =
+            Batch { incarnation, sequence, second, monotonic_ns: monotonic_ns(), seconds: 1, lost_calls: 0, parts };
         Sealed { batch, names: self.names.iter().map(|(_, set)| set.clone()).collect(), ..Sealed::default() }
     }
 }
@@ -61,11 +67,22 @@ impl Workload {
 /// Enrols `count` nodes, runs them until `stop`, and retires them. Returns the calls that they reported.
 ///
 /// `stop` is first polled when all have enrolled; `interrupt` ends the run at any time.
-pub async fn run(token: Token, count: usize, labels: Labels, stop: impl Future<Output = ()>, interrupt: impl Future<Output = ()>) -> Result<u64> {
-    ensure!(token.role == Role::Agent, "this token is for the role {}; loadgen needs one made with --role agent", token.role);
+pub async fn run(
+    token: Token,
+    count: usize,
+    labels: Labels,
+    stop: impl Future<Output = ()>,
+    interrupt: impl Future<Output = ()>,
+) -> Result<u64> {
+    ensure!(
+        token.role == Role::Agent,
+        "this token is for the role {}; loadgen needs one made with --role agent",
+        token.role
+    );
     files::raise_descriptor_limit();
     let (workload, run) = (Arc::new(Workload::reference()), fastrand::u16(..));
-    let (turns, (running, enrolled)) = (Arc::new(Semaphore::new(ENROLMENTS_AT_ONCE)), (watch::Sender::new(true), watch::Sender::new(0)));
+    let (turns, (running, enrolled)) =
+        (Arc::new(Semaphore::new(ENROLMENTS_AT_ONCE)), (watch::Sender::new(true), watch::Sender::new(0)));
     let mut nodes = JoinSet::new();
     for number in 0..count {
         let mut labels = labels.clone();
@@ -107,16 +124,26 @@ impl Simulated {
         if !*running.borrow() {
             return Ok(0);
         }
-        let time = tokio::time::timeout(Duration::from_secs(30), enrol_patiently(&self.token, &mut credentials)).await;
+        let time =
+            tokio::time::timeout(Duration::from_secs(30), link::enrol_patiently(&self.token, &mut credentials)).await;
         let clock = Arc::new(ClusterClock::new(time.map_err(|_| anyhow::anyhow!("cannot join the cluster"))??));
         drop(turn);
         enrolled.send_modify(|enrolled| *enrolled += 1);
         let (live, subscription) = broadcast::channel(2);
         let hello = Hello::Agent { name: self.name, labels: self.labels, version: RELEASE.into() };
-        let node = Arc::new(Node { hello, credentials: watch::Sender::new(credentials), clock: clock.clone(), live: subscription, host: None });
+        let node = Arc::new(Node {
+            hello,
+            credentials: watch::Sender::new(credentials),
+            clock: clock.clone(),
+            live: subscription,
+            host: None,
+        });
         let uplinks = tokio::spawn(uplink::run(node.clone()));
         let (incarnation, mut sequence, mut last_second) = (fastrand::u64(..), 0, 0);
-        while tokio::time::timeout(clock.until_next(Duration::ZERO), running.wait_for(|running| !running)).await.is_err() {
+        while tokio::time::timeout(clock.until_next(Duration::ZERO), running.wait_for(|running| !running))
+            .await
+            .is_err()
+        {
             let second = (clock.now_ns() + SECOND_NS / 10) / SECOND_NS - 1;
             // With no spool, a batch is lost unless an uplink is up, besides the node's own subscription.
             if second > std::mem::replace(&mut last_second, second) && live.receiver_count() > 1 {

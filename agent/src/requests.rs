@@ -9,7 +9,7 @@ use ubdiag_protocol::message::{Answer, NodeRequest, Response};
 use ubdiag_protocol::report::ShowRequest;
 
 use crate::perfpoint::collector::Departed;
-use crate::perfpoint::{LocalView, Region, show};
+use crate::perfpoint::{LocalView, Reading, Region, show};
 
 #[derive(Clone)]
 pub struct Responder {
@@ -45,10 +45,16 @@ impl Responder {
 
     /// What `ubdiag show` prints on this host, or without `ubdiag start` there, the totals of all that the agent saw.
     fn show(&self, request: &ShowRequest) -> io::Result<Response> {
-        let report = match LocalView::find(&self.region) {
-            Ok(view) if view.is_own() => view.show(request),
-            _ => show::report(&self.region, &self.page, request, self.departed.totals()),
+        let reading = match LocalView::find(&self.region) {
+            Ok(view) if view.is_own() => view.read(request.view)?,
+            _ => {
+                // Taken first: a process that departs between the two is then missed for once, and not counted twice.
+                let departed = self.departed.totals();
+                let mut reading = Reading::take(&self.region, &self.page, request.view)?;
+                reading.add_departed(departed);
+                reading
+            }
         };
-        report.map(Response::Show)
+        Ok(Response::Show(reading.report(request)))
     }
 }

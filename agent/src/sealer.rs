@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::broadcast;
-use ubdiag_protocol::batch::{Batch, Incarnation};
+use ubdiag_protocol::batch::{Batch, Incarnation, NameSet};
 use ubdiag_protocol::clock::{ClusterClock, SECOND_NS, SavedClock, monotonic_ns};
 
 use crate::perfpoint::collector::{Changes, Collector};
@@ -35,7 +35,8 @@ impl Sealer {
     pub fn run(mut self, stop: &mpsc::Receiver<()>) {
         let (mut last_problem, mut has_saved_clock) = (String::new(), false);
         loop {
-            let is_last = stop.recv_timeout(self.clock.until_next(Duration::ZERO)) != Err(mpsc::RecvTimeoutError::Timeout);
+            let is_last =
+                stop.recv_timeout(self.clock.until_next(Duration::ZERO)) != Err(mpsc::RecvTimeoutError::Timeout);
             // The clock may have been corrected during the sleep, by a little in either direction.
             let ended = (self.clock.now_ns() + SECOND_NS / 10) / SECOND_NS - 1;
             let mut problems = self.seal(if is_last { self.clock.second() } else { ended });
@@ -85,7 +86,7 @@ impl Numbering {
         batches[0].origins.losses = changes.losses;
         for change in changes.parts {
             let size = 16 + change.part.rows.iter().map(|row| 16 + row.histogram.len()).sum::<usize>();
-            if bytes > 0 && bytes + size > BATCH_BYTES {
+            if bytes > 0 && (bytes + size > BATCH_BYTES || batches[batches.len() - 1].names.len() == NameSet::KNOWN) {
                 batches.push(self.empty(second));
                 bytes = 0;
             }
@@ -99,7 +100,13 @@ impl Numbering {
     }
 
     fn empty(&mut self, second: u64) -> Sealed {
-        let batch = Batch { incarnation: self.incarnation, sequence: self.sequence, second, monotonic_ns: monotonic_ns(), ..Batch::default() };
+        let batch = Batch {
+            incarnation: self.incarnation,
+            sequence: self.sequence,
+            second,
+            monotonic_ns: monotonic_ns(),
+            ..Batch::default()
+        };
         self.sequence += 1;
         Sealed { batch, ..Sealed::default() }
     }

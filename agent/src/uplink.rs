@@ -42,7 +42,9 @@ pub async fn run(node: Arc<Node>) {
     let mut credentials = node.credentials.subscribe();
     loop {
         let addresses = credentials.borrow_and_update().members.addresses.clone();
-        running.extract_if(|address, _| !addresses.contains(address)).for_each(|(_, task): (_, tokio::task::AbortHandle)| task.abort());
+        running
+            .extract_if(|address, _| !addresses.contains(address))
+            .for_each(|(_, task): (_, tokio::task::AbortHandle)| task.abort());
         for address in addresses {
             running.entry(address.clone()).or_insert_with(|| tasks.spawn(stay_connected(node.clone(), address)));
         }
@@ -73,15 +75,8 @@ async fn stay_connected(node: Arc<Node>, address: String) {
             tracing::warn!("coordinator {address}: {last_message}");
         }
         failures += 1;
-        tokio::time::sleep(retry_delay(failures, error.is_final())).await;
+        tokio::time::sleep(link::retry_delay(failures, error.is_final())).await;
     }
-}
-
-/// Random, so that the nodes of a restarted coordinator do not all come at once.
-pub fn retry_delay(failures: u32, was_refused: bool) -> Duration {
-    // A refusal may come from a coordinator that has not yet heard of our enrolment.
-    let longest_ms = (250 << failures.min(7)).min(if was_refused { 30_000 } else { 2000 });
-    Duration::from_millis(fastrand::u64(longest_ms / 4..longest_ms))
 }
 
 async fn stream(node: &Node, session: Session) -> Result<(), LinkError> {
@@ -105,7 +100,9 @@ async fn receive(node: &Node, mut incoming: FrameReader, spread: &watch::Sender<
                 node.clock.offer(estimator.observe(sent_ns, time, monotonic_ns()));
                 spread.send_replace(spread_ms);
             }
-            Downstream::Update { members, certificate } => node.learn(&members, certificate.as_ref().map(|der| der.as_slice())),
+            Downstream::Update { members, certificate } => {
+                node.learn(&members, certificate.as_ref().map(|der| der.as_slice()))
+            }
         }
     }
 }
@@ -124,7 +121,11 @@ impl Node {
         let estimate = Some(self.clock.estimate()).filter(|estimate| estimate.is_measured())?;
         let (reading, wall_ns) = (estimate.read(monotonic_ns()), wall_ns());
         let drift_ppb = (estimate.drift_bound < 20e-6).then_some((-estimate.drift * 1e9) as i32);
-        Some(NodeClock { offset_ns: wall_ns.wrapping_sub(reading.cluster_ns) as i64, bound_ns: reading.bound_ns, drift_ppb })
+        Some(NodeClock {
+            offset_ns: wall_ns.wrapping_sub(reading.cluster_ns) as i64,
+            bound_ns: reading.bound_ns,
+            drift_ppb,
+        })
     }
 }
 

@@ -1,0 +1,14 @@
+//! The coordinator: it takes in the agents' batches, keeps their history, answers queries, and shares control state
+//! with its peers through Raft. Measurements never pass through Raft, so one coordinator alone can answer.
+
+mod control;
+mod daemon;
+pub mod history;
+mod identity;
+mod ingest;
+mod nodes;
+mod peers;
+pub mod query;
+mod serve;
+
+pub use daemon::{Options, run};

@@ -92,7 +92,7 @@ pub struct NameSet {
 impl NameSet {
     pub const CAPACITY: usize = 64;
     /// The most name sets that a connection knows at once.
-    pub const KNOWN: usize = 4096;
+    pub const KNOWN: usize = 1024;
     /// Bytes in a name: 63, each of which may have become a 3-byte replacement character.
     pub const LONGEST_NAME: usize = 189;
 

@@ -102,11 +102,14 @@ impl Estimator {
         let sent_ns = sent_ns.min(received_ns);
         // The offset moves a little during the round trip.
         let slack = ((received_ns - sent_ns) as f64 * MAX_DRIFT) as i64;
-        let (lowest, highest) = (offset_at(received_ns).saturating_sub(slack), offset_at(sent_ns).saturating_add(slack));
+        let (lowest, highest) =
+            (offset_at(received_ns).saturating_sub(slack), offset_at(sent_ns).saturating_add(slack));
         self.samples.push_back(Sample { at_ns: received_ns, lowest, highest: highest.max(lowest) });
         loop {
             match self.fit(received_ns, lowest) {
-                Some(estimate) => return Estimate { bound_ns: estimate.bound_ns.saturating_add(reading.bound_ns), ..estimate },
+                Some(estimate) => {
+                    return Estimate { bound_ns: estimate.bound_ns.saturating_add(reading.bound_ns), ..estimate };
+                }
                 // No straight line fits: a clock stepped or changed its rate. One sample alone always fits.
                 None => drop(self.samples.pop_front()),
             }
@@ -159,7 +162,8 @@ impl ClusterClock {
     /// Takes `estimate` if it is tighter than what is known, or contradicts it.
     pub fn offer(&self, estimate: Estimate) {
         let (known, offered) = (self.estimate().read(estimate.at_ns), estimate.read(estimate.at_ns));
-        let contradicts = known.cluster_ns.abs_diff(offered.cluster_ns) > known.bound_ns.saturating_add(offered.bound_ns);
+        let contradicts =
+            known.cluster_ns.abs_diff(offered.cluster_ns) > known.bound_ns.saturating_add(offered.bound_ns);
         if offered.bound_ns <= known.bound_ns || contradicts {
             self.set(estimate);
         }

@@ -1,7 +1,7 @@
 //! The only place that knows bincode. The format is positional, so any change to a message needs a new [`VERSION`].
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// The version of the protocol. Every frame carries it.
 pub const VERSION: u16 = 1;
@@ -21,7 +21,9 @@ pub enum Limit {
 
 #[derive(Debug, thiserror::Error)]
 pub enum CodecError {
-    #[error("version mismatch: protocol {0} was spoken to a program that speaks protocol {VERSION}; upgrade the older one")]
+    #[error(
+        "version mismatch: protocol {0} was spoken to a program that speaks protocol {VERSION}; upgrade the older one"
+    )]
     Version(u16),
     #[error("a frame of {length} bytes is over the limit of {limit}")]
     Oversized { length: usize, limit: usize },
@@ -43,6 +45,10 @@ pub fn encode_into(value: &impl Serialize, out: &mut Vec<u8>) {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
+    decode_borrowed(bytes)
+}
+
+pub fn decode_borrowed<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> {
     // bincode allocates the length that a string claims before it reads it. Its limit counts 8 bytes for a number
     // that took one, so the limit is the next step up from 16 times the input.
     match bytes.len() {
@@ -52,8 +58,9 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
     }
 }
 
-fn decode_within<T: DeserializeOwned, const LIMIT: usize>(bytes: &[u8]) -> Result<T, CodecError> {
-    let (value, used) = bincode::serde::borrow_decode_from_slice(bytes, bincode::config::standard().with_limit::<LIMIT>())?;
+fn decode_within<'a, T: Deserialize<'a>, const LIMIT: usize>(bytes: &'a [u8]) -> Result<T, CodecError> {
+    let (value, used) =
+        bincode::serde::borrow_decode_from_slice(bytes, bincode::config::standard().with_limit::<LIMIT>())?;
     if used == bytes.len() { Ok(value) } else { Err(CodecError::Trailing(bytes.len() - used)) }
 }
 

@@ -8,7 +8,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 pub fn create_private_directory(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("cannot create {}", path.display()))
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Creates `directory` if need be, and keeps other daemons out of it while the result lives.
@@ -65,7 +69,8 @@ impl Format {
 
     /// What follows the header.
     pub fn check<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], FormatError> {
-        let (version, rest) = bytes.strip_prefix(&self.magic).and_then(<[u8]>::split_first_chunk).ok_or(FormatError::Damaged)?;
+        let (version, rest) =
+            bytes.strip_prefix(&self.magic).and_then(<[u8]>::split_first_chunk).ok_or(FormatError::Damaged)?;
         match u32::from_le_bytes(*version) {
             found if found == self.version => Ok(rest),
             found => Err(FormatError::Version { found, known: self.version }),
@@ -98,6 +103,8 @@ impl Format {
 pub enum FormatError {
     #[error("the file is damaged")]
     Damaged,
-    #[error("the file has format {found} and this ubdiag reads format {known}; use the release that wrote it, or a later one")]
+    #[error(
+        "the file has format {found} and this ubdiag reads format {known}; use the release that wrote it, or a later one"
+    )]
     Version { found: u32, known: u32 },
 }

@@ -11,16 +11,24 @@ use serde_bytes::ByteBuf;
 use crate::batch::{Batch, NameSet, Receipts};
 use crate::clock::Reading;
 use crate::report::{
-    CoordinatorHealth, HistoryReport, Labels, NodeClock, NodeReport, NodesReport, PointsQuery, PointsReport,
-    ProcessReport, Scope, ShowReport, ShowRequest, StatusReport,
+    HistoryReport, Labels, NodeClock, NodeReport, NodesReport, PointsQuery, PointsReport, ProcessReport, Scope,
+    ShowReport, ShowRequest, StatusReport,
 };
 use crate::trust::{Members, Role, Secret};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Hello {
     /// Asks for a certificate for the key that this connection was made with.
-    Enrol { secret: Secret, role: Role, name: String },
-    Agent { name: String, labels: Labels, version: String },
+    Enrol {
+        secret: Secret,
+        role: Role,
+        name: String,
+    },
+    Agent {
+        name: String,
+        labels: Labels,
+        version: String,
+    },
     /// An operator or another coordinator, who will make requests.
     Client,
 }
@@ -44,33 +52,60 @@ pub enum Upstream {
     /// Lets both sides forget all names, which bounds their tables.
     ForgetNames,
     Batch(Batch),
-    Ping { sent_ns: u64, clock: Option<NodeClock> },
+    Ping {
+        sent_ns: u64,
+        clock: Option<NodeClock>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Downstream {
-    Pong { sent_ns: u64, time: Reading, spread_ms: u32 },
+    Pong {
+        sent_ns: u64,
+        time: Reading,
+        spread_ms: u32,
+    },
     /// The members have changed, or the certificate is due for renewal.
-    Update { members: Members, certificate: Option<ByteBuf> },
+    Update {
+        members: Members,
+        certificate: Option<ByteBuf>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Points(PointsQuery),
-    History { query: PointsQuery, step_seconds: Option<u64> },
+    History {
+        query: PointsQuery,
+        step_seconds: Option<u64>,
+    },
     Nodes(Scope),
-    Node { name: String, query: PointsQuery },
-    OnNode { name: String, request: NodeRequest },
+    Node {
+        name: String,
+        query: PointsQuery,
+    },
+    OnNode {
+        name: String,
+        request: NodeRequest,
+    },
     Status,
-    Token { role: Role, ttl_seconds: u64 },
-    Mark { name: String },
-    Revoke { name: String },
-    Remove { name: String },
+    Token {
+        role: Role,
+        ttl_seconds: u64,
+    },
+    Mark {
+        name: String,
+    },
+    Revoke {
+        name: String,
+    },
+    Remove {
+        name: String,
+    },
     /// An agent gives up its own name.
     Leave,
     /// Between coordinators, in an encoding of their own.
     Peer(ByteBuf),
-    Health,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -91,9 +126,11 @@ pub enum Response {
     Status(StatusReport),
     Token(String),
     /// The second at which the mark lies, and the nodes that had not reported up to it in time.
-    Marked { second: u64, missing: Vec<String> },
+    Marked {
+        second: u64,
+        missing: Vec<String>,
+    },
     Peer(ByteBuf),
-    Health(CoordinatorHealth),
 }
 
 /// A response, or why there is none.
@@ -111,7 +148,7 @@ impl Request {
             }
             Self::Token { .. } | Self::Mark { .. } | Self::Revoke { .. } | Self::Remove { .. } => role == Role::Admin,
             Self::Leave => role == Role::Agent,
-            Self::Peer(_) | Self::Health => role == Role::Coordinator,
+            Self::Peer(_) => role == Role::Coordinator,
         }
     }
 

@@ -39,7 +39,8 @@ impl Baseline {
             let cores: BTreeMap<_, _> = point.cores.iter().map(|(&cpu, core)| (cpu, core.counts)).collect();
             ubdiag_protocol::codec::encode(&(&point.stats, cores)).into()
         });
-        let baseline = Self { wall_ns: ubdiag_protocol::clock::wall_ns(), lost: snapshot.lost, points: points.collect() };
+        let baseline =
+            Self { wall_ns: ubdiag_protocol::clock::wall_ns(), lost: snapshot.lost, points: points.collect() };
         files::publish(region, &path(region, name, page), &FORMAT.encode(&baseline), name.uid, 0o600, true)
     }
 

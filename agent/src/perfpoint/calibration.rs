@@ -27,9 +27,16 @@ impl Default for Recording {
 
 impl Recording {
     pub(super) fn page(&self) -> ControlPage {
-        let is_trusted = self.allow_counter && std::fs::read_to_string(KERNEL_CLOCK).is_ok_and(|name| name.trim() == COUNTER_NAME);
+        let is_trusted =
+            self.allow_counter && std::fs::read_to_string(KERNEL_CLOCK).is_ok_and(|name| name.trim() == COUNTER_NAME);
         let scale = if is_trusted { counter_scale() } else { 0 };
-        ControlPage::new(fastrand::u64(..), scale, self.cores.or_else(highest_cpu_plus_one).unwrap_or(0), self.gate, self.perflog)
+        ControlPage::new(
+            fastrand::u64(..),
+            scale,
+            self.cores.or_else(highest_cpu_plus_one).unwrap_or(0),
+            self.gate,
+            self.perflog,
+        )
     }
 }
 
@@ -49,6 +56,7 @@ fn counter_scale() -> u64 {
 /// The tightest of several tries, since any one may be interrupted.
 fn paired_reading() -> (u64, u64) {
     let bracket = |_| (counter(), monotonic_ns(), counter());
-    let (before, ns, after) = (0..32).map(bracket).min_by_key(|&(before, _, after)| after.wrapping_sub(before)).unwrap_or_default();
+    let (before, ns, after) =
+        (0..32).map(bracket).min_by_key(|&(before, _, after)| after.wrapping_sub(before)).unwrap_or_default();
     (before.midpoint(after), ns)
 }

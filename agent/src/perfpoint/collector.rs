@@ -84,7 +84,8 @@ impl Departed {
 
     fn add(&self, watched: &Watched, ledger: &Ledger) {
         let mut totals = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let names = watched.names.iter().flat_map(|(_, set)| set.points.iter().map(|name| (&set.program, name.clone())));
+        let names =
+            watched.names.iter().flat_map(|(_, set)| set.points.iter().map(|name| (&set.program, name.clone())));
         for ((program, (module, point)), stats) in names.zip(&ledger.points) {
             let series = Series { program: program.clone(), module, point };
             let has_room = totals.len() < DEPARTED_SERIES || totals.contains_key(&series);
@@ -132,7 +133,8 @@ impl Collector {
         let (mut changes, mut failures) = (Changes::default(), self.discover(&listing));
         let mut ledger_bytes = HashMap::<u32, usize>::new();
         for (&name, watched) in &mut self.watched {
-            let (ledger, used) = (self.ledgers.0.entry(key(name)).or_default(), ledger_bytes.entry(name.uid).or_default());
+            let (ledger, used) =
+                (self.ledgers.0.entry(key(name)).or_default(), ledger_bytes.entry(name.uid).or_default());
             if let Err(error) = watched.collect(&mut self.reader, ledger, *used, &mut changes) {
                 failures.push((name, error));
             }
@@ -181,7 +183,10 @@ impl Collector {
                 match if count < SEGMENTS_PER_USER { SegmentFile::open(&self.region, name) } else { Err(too_many()) } {
                     Ok(segment) => {
                         count += 1;
-                        self.watched.insert(name, Watched { segment, progress: None, names: Vec::new(), writer: None, is_dead: false });
+                        self.watched.insert(
+                            name,
+                            Watched { segment, progress: None, names: Vec::new(), writer: None, is_dead: false },
+                        );
                     }
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     Err(error) => failures.push((name, error)),
@@ -193,7 +198,13 @@ impl Collector {
 }
 
 impl Watched {
-    fn collect(&mut self, reader: &mut Reader, ledger: &mut Ledger, bytes_used: usize, changes: &mut Changes) -> io::Result<()> {
+    fn collect(
+        &mut self,
+        reader: &mut Reader,
+        ledger: &mut Ledger,
+        bytes_used: usize,
+        changes: &mut Changes,
+    ) -> io::Result<()> {
         // Before the reading, so that the reading of a dead segment is final.
         self.is_dead = self.segment.hold_if_dead()?;
         if bytes_used > LEDGER_BYTES_PER_USER {

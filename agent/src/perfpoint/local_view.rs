@@ -4,12 +4,12 @@ use std::io::{self, ErrorKind};
 
 use ubdiag::layout::control::{ControlPage, Found};
 use ubdiag::layout::region::{Path, Region, SegmentName};
-use ubdiag_protocol::report::{ShowReport, ShowRequest, View};
+use ubdiag_protocol::report::View;
 
 use super::baseline::{self, Baseline};
 use super::files::{self, Listing, Nudge, SegmentFile};
 use super::reader::{Detail, Reader};
-use super::{Recording, show};
+use super::{Reading, Recording};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ViewError {
@@ -17,7 +17,9 @@ pub enum ViewError {
     AlreadyRunning,
     #[error("ubdiag is not running")]
     NotRunning,
-    #[error("root started ubdiag on this region, so only root may do this; set UBDIAG_SHM_PATH for a region of your own")]
+    #[error(
+        "root started ubdiag on this region, so only root may do this; set UBDIAG_SHM_PATH for a region of your own"
+    )]
     BelongsToRoot,
     #[error("{0} is not a control page of this ubdiag; 'ubdiag stop --force-remove' removes it")]
     Unrecognised(String),
@@ -42,7 +44,8 @@ impl LocalView {
             Ok(Found::Page { page, owner }) => Some(Self { region: *region, path, page, owner }),
             _ => None,
         });
-        let usable = views.filter(|view| view.owner == uid || view.owner == 0 || uid == 0 && view.path == region.page());
+        let usable =
+            views.filter(|view| view.owner == uid || view.owner == 0 || uid == 0 && view.path == region.page());
         usable.min_by_key(|view| view.owner != uid).ok_or(ViewError::NotRunning)
     }
 
@@ -51,7 +54,8 @@ impl LocalView {
         if files::pages_for(uid, region.local_pages(uid)).next().is_some() {
             return Err(ViewError::AlreadyRunning);
         }
-        let view = Self { region: *region, path: vacant_page(region, uid, force_remove)?, page: recording.page(), owner: uid };
+        let view =
+            Self { region: *region, path: vacant_page(region, uid, force_remove)?, page: recording.page(), owner: uid };
         match view.begin(None) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(ViewError::AlreadyRunning),
             begun => Ok(begun?),
@@ -67,7 +71,13 @@ impl LocalView {
     }
 
     pub fn clear(&self) -> Result<(), ViewError> {
-        self.replace(ControlPage::new(fastrand::u64(..), self.page.counter_scale, self.page.cores, self.page.gate as u8, self.page.perflog != 0))
+        self.replace(ControlPage::new(
+            fastrand::u64(..),
+            self.page.counter_scale,
+            self.page.cores,
+            self.page.gate as u8,
+            self.page.perflog != 0,
+        ))
     }
 
     pub fn stop(region: &Region, force_remove: bool) -> Result<(), ViewError> {
@@ -102,8 +112,8 @@ impl LocalView {
         self.page.view
     }
 
-    pub fn show(&self, request: &ShowRequest) -> io::Result<ShowReport> {
-        show::report(&self.region, &self.page, request, [])
+    pub fn read(&self, view: View) -> io::Result<Reading> {
+        Reading::take(&self.region, &self.page, view)
     }
 
     fn check_may_change(&self) -> Result<(), ViewError> {
@@ -158,7 +168,9 @@ fn vacant_page(region: &Region, uid: u32, force_remove: bool) -> Result<Path, Vi
             Found::Page { owner, .. } if owner == uid => break,
             // Root's spare page is nobody else's to take.
             _ if uid == 0 && path != region.page() => return remove_foreign(&path, true).map(|()| path),
-            Found::Foreign { owner } | Found::Page { owner, .. } => taken = ViewError::Taken { path: path.as_str().into(), owner },
+            Found::Foreign { owner } | Found::Page { owner, .. } => {
+                taken = ViewError::Taken { path: path.as_str().into(), owner }
+            }
         }
     }
     Err(taken)
@@ -166,10 +178,15 @@ fn vacant_page(region: &Region, uid: u32, force_remove: bool) -> Result<Path, Vi
 
 fn foreign_page(region: &Region) -> Option<Path> {
     let uid = files::uid();
-    let is_removable = |path: &Path| matches!(ControlPage::read(path), Ok(Found::Foreign { owner }) if owner == uid || uid == 0);
+    let is_removable =
+        |path: &Path| matches!(ControlPage::read(path), Ok(Found::Foreign { owner }) if owner == uid || uid == 0);
     region.local_pages(uid).find(is_removable)
 }
 
 fn remove_foreign(path: &Path, is_allowed: bool) -> Result<(), ViewError> {
-    if is_allowed { Ok(std::fs::remove_file(path.as_str())?) } else { Err(ViewError::Unrecognised(path.as_str().into())) }
+    if is_allowed {
+        Ok(std::fs::remove_file(path.as_str())?)
+    } else {
+        Err(ViewError::Unrecognised(path.as_str().into()))
+    }
 }

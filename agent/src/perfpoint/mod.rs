@@ -15,4 +15,5 @@ mod snapshot;
 
 pub use calibration::Recording;
 pub use local_view::{LocalView, ViewError};
+pub use show::Reading;
 pub use ubdiag::layout::region::Region;

@@ -39,7 +39,8 @@ impl Presence {
         }
         // Renaming replaces anything but a directory.
         let _ = std::fs::remove_dir_all(path.as_str());
-        files::publish_page(&self.region, &path, &self.page, owner, true).with_context(|| format!("cannot write {}", path.as_str()))?;
+        files::publish_page(&self.region, &path, &self.page, owner, true)
+            .with_context(|| format!("cannot write {}", path.as_str()))?;
         Nudge::send_to_all(&self.region, &Listing::of(&self.region)?.segments);
         Ok(())
     }
@@ -56,7 +57,8 @@ fn lock(region: &Region) -> Result<File> {
         Ok(found) if found.uid() != files::uid() || !found.is_file() => files::remove(&path),
         _ => {}
     }
-    let (file, _) = files::open_regular(&path, OFlags::RDONLY | OFlags::CREATE).with_context(|| format!("cannot create {}", path.as_str()))?;
+    let (file, _) = files::open_regular(&path, OFlags::RDONLY | OFlags::CREATE)
+        .with_context(|| format!("cannot create {}", path.as_str()))?;
     match file.try_lock().map_err(io::Error::from) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
             bail!("another agent is running on the region /{}; set UBDIAG_SHM_PATH for another", region.name())

@@ -83,7 +83,9 @@ fn header<'a>(source: &impl Source, unit: &'a mut [Unit; 1]) -> io::Result<&'a H
     let header: &Header = view(unit)?;
     match (header.magic.get(), header.version.get()) {
         (MAGIC, VERSION) => Ok(header),
-        (MAGIC, other) => Err(io::Error::other(format!("its program's SDK writes layout {other}, and this ubdiag reads {VERSION}"))),
+        (MAGIC, other) => {
+            Err(io::Error::other(format!("its program's SDK writes layout {other}, and this ubdiag reads {VERSION}")))
+        }
         _ => Err(damaged("not a segment")),
     }
 }
@@ -153,8 +155,14 @@ impl Reader {
             sequences.binary_search_by(|(unit, _)| lane.cmp(unit)).ok().map(|at| sequences[at].1)
         };
         for call in waiting {
-            if sequence_in(&before, call.lane).is_some_and(|first| first % 2 == 0 && sequence_in(&after, call.lane) == Some(first)) {
-                call.add_to(&mut self.snapshot.points, detail, scale.to_ns(call.end).wrapping_add(header.wall_offset_ns.get()));
+            if sequence_in(&before, call.lane)
+                .is_some_and(|first| first % 2 == 0 && sequence_in(&after, call.lane) == Some(first))
+            {
+                call.add_to(
+                    &mut self.snapshot.points,
+                    detail,
+                    scale.to_ns(call.end).wrapping_add(header.wall_offset_ns.get()),
+                );
             }
         }
         self.snapshot.progress = (before == after).then(|| progress(&before, header));
@@ -194,7 +202,12 @@ impl Reader {
                 let labels = page[0].0;
                 for at in 1..UNITS_PER_PAGE {
                     let label = Label::decode(labels[at]).ok_or_else(|| damaged("an unknown record"))?;
-                    visit(&mut self.snapshot.points, label, (page_number * UNITS_PER_PAGE + at) as u32, &mut page[at..])?;
+                    visit(
+                        &mut self.snapshot.points,
+                        label,
+                        (page_number * UNITS_PER_PAGE + at) as u32,
+                        &mut page[at..],
+                    )?;
                 }
             }
         }
@@ -206,9 +219,11 @@ impl Reader {
         let (mut counted, is_at_rest) = (0_u128, self.snapshot.progress.is_some());
         for Point { name, stats, .. } in &mut self.snapshot.points {
             let in_cells = std::mem::replace(&mut stats.counts.timed, stats.histogram.count());
-            counted += u128::from(in_cells.max(stats.counts.timed).max(stats.counts.bad)) + u128::from(stats.counts.abandoned);
+            counted +=
+                u128::from(in_cells.max(stats.counts.timed).max(stats.counts.bad)) + u128::from(stats.counts.abandoned);
             // Every call is in a bucket before it is in the total.
-            let longest = stats.histogram.buckets().next_back().map_or(0, |(bucket, _)| ubdiag_buckets::highest(bucket));
+            let longest =
+                stats.histogram.buckets().next_back().map_or(0, |(bucket, _)| ubdiag_buckets::highest(bucket));
             if name.is_none() && stats.counts.ticks() > 0 {
                 return Err(damaged("a point has no name"));
             } else if is_at_rest && stats.counts.total_ns > u128::from(longest) * u128::from(stats.counts.timed) {
@@ -221,7 +236,12 @@ impl Reader {
 }
 
 fn counts(sums: &Sums) -> Counts {
-    Counts { timed: sums.timed.get(), bad: sums.bad.get(), abandoned: sums.abandoned.get(), total_ns: sums.total_ns.get().into() }
+    Counts {
+        timed: sums.timed.get(),
+        bad: sums.bad.get(),
+        abandoned: sums.abandoned.get(),
+        total_ns: sums.total_ns.get().into(),
+    }
 }
 
 /// Records of slots that were named after the reading began are left for the next one.
@@ -240,6 +260,7 @@ fn add_record(points: &mut [Point], label: Label, units: &mut [Unit], detail: De
         Label::Name { .. } => {
             let name: &PointName = view(units)?;
             point.name = Some((Name::load(&name.module), Name::load(&name.point)));
+            point.defined_as = name.defined_as.get();
         }
         Label::Log { .. } if detail.view == View::PerfLog => {
             for (entry, tag) in view::<Log>(units)?.iter().filter_map(|entry| Some((entry, entry.tag()?))) {
@@ -297,7 +318,8 @@ impl Waiting {
         match self.duration_ns {
             None => call.counts.abandoned = 1,
             Some(duration_ns) => {
-                call.counts = Counts { timed: 1, bad: self.meta.failed().into(), abandoned: 0, total_ns: duration_ns.into() };
+                call.counts =
+                    Counts { timed: 1, bad: self.meta.failed().into(), abandoned: 0, total_ns: duration_ns.into() };
                 point.stats.histogram.record(duration_ns);
                 if Some(tag.epoch()) == detail.epoch {
                     call.extremes = Extremes::between(duration_ns, duration_ns);

@@ -1,6 +1,6 @@
 //! Reports on this host's segments, for `show` here or from afar.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 
 use ubdiag::layout::control::ControlPage;
@@ -19,36 +19,85 @@ use super::snapshot::{Core, Extremes, LOGGED_CALLS, LoggedCall, Point, Snapshot}
 /// Notes beyond these are counted.
 const NOTES: usize = 20;
 
-/// `departed` are the totals of processes whose segments are gone.
-pub fn report(
-    region: &Region,
-    page: &ControlPage,
-    request: &ShowRequest,
-    departed: impl IntoIterator<Item = (Series, Stats)>,
-) -> io::Result<ShowReport> {
-    let mut merged = Merged { page, request, order: HashMap::new(), points: Vec::new() };
-    let mut losses = Vec::new();
-    let detail = Detail { view: request.view, epoch: Some(page.epoch()) };
-    let mut notes = for_each_segment(region, detail, |segment, snapshot| {
-        if let Some(baseline) = Baseline::load(region, segment.name, page)? {
-            baseline.subtract_from(snapshot, page)?;
-        }
-        losses.extend(describe_losses(snapshot));
-        let program = snapshot.local_program();
-        snapshot.points.iter().for_each(|point| merged.add(point.series(&program), point));
-        Ok(())
-    })?;
-    for (series, stats) in departed {
-        merged.add(series, &Point { stats, ..Point::default() });
-    }
-    notes.extend(losses);
-    if request.view == View::PerfLog && page.perflog == 0 {
-        notes.push("PerfLog is off; 'ubdiag restart --perflog' turns it on".into());
-    }
-    Ok(ShowReport { notes: abridge(notes), ..merged.finish() })
+/// The points of all processes, merged by name.
+pub struct Reading {
+    page: ControlPage,
+    points: HashMap<Series, Point>,
+    /// How many segments could not be used.
+    pub skipped: usize,
+    notes: Vec<String>,
 }
 
-pub fn processes(region: &Region) -> io::Result<ProcessReport> {
+impl Reading {
+    /// It has the totals, and what `view` needs besides.
+    pub(crate) fn take(region: &Region, page: &ControlPage, view: View) -> io::Result<Self> {
+        let (mut reading, mut losses) =
+            (Self { page: *page, points: HashMap::new(), skipped: 0, notes: Vec::new() }, Vec::new());
+        let skipped = for_each_segment(region, Detail { view, epoch: Some(page.epoch()) }, |segment, snapshot| {
+            if let Some(baseline) = Baseline::load(region, segment.name, page)? {
+                baseline.subtract_from(snapshot, page)?;
+            }
+            losses.extend(describe_losses(snapshot));
+            let program = snapshot.local_program();
+            snapshot.points.iter().for_each(|point| reading.add(point.series(&program), point));
+            Ok(())
+        })?;
+        let log_is_off = (view == View::PerfLog && page.perflog == 0)
+            .then(|| "PerfLog is off; 'ubdiag restart --perflog' turns it on".into());
+        reading.skipped = skipped.len();
+        reading.notes =
+            abridge(files::warn_if_full().into_iter().chain(log_is_off).chain(losses).chain(skipped).collect());
+        Ok(reading)
+    }
+
+    /// Adds the totals of processes whose segments are gone.
+    pub(crate) fn add_departed(&mut self, totals: HashMap<Series, Stats>) {
+        totals.into_iter().for_each(|(series, stats)| self.add(series, &Point { stats, ..Point::default() }));
+    }
+
+    fn add(&mut self, series: Series, point: &Point) {
+        // The agent may have opened the gate wider than this view asked for.
+        if point.stats.counts.ticks() == 0 || u16::from(point.stats.level) > self.page.gate {
+            return;
+        }
+        let merged = self.points.entry(series).or_default();
+        merged.defined_as = merged.defined_as.max(point.defined_as);
+        merged.stats.merge(&point.stats);
+        merged.extremes.merge(point.extremes);
+        point.log.iter().for_each(|&call| merged.log_call(call));
+        for (&cpu, core) in point.cores.iter().filter(|(_, core)| core.counts.ticks() > 0) {
+            merged.cores.entry(shown_core(&self.page, cpu)).or_default().merge(core);
+        }
+    }
+
+    /// Rows come by program, in the order of their definitions. With PerfLog they are the points of its lines.
+    pub fn report(&self, ShowRequest { view, selection }: &ShowRequest) -> ShowReport {
+        let mut points: Vec<_> = self.points.iter().filter(|(series, _)| selection.admits(series)).collect();
+        points.sort_unstable_by_key(|(series, point)| (&series.program, point.defined_as, *series));
+        let mut report = ShowReport { notes: self.notes.clone(), ..ShowReport::default() };
+        for (series, Point { stats, extremes, cores, log, .. }) in points {
+            let row =
+                |group, figures| PointRow { series: series.clone(), group, level: stats.level, figures, spread: None };
+            if *view != View::PerfLog && !selection.admits_level(stats.level) {
+                continue;
+            } else if *view == View::PerCore {
+                let cores = cores.iter().filter(|(core, _)| selection.admits_core(**core));
+                report.points.extend(cores.map(|(&number, core)| row(Group::Core(number), core_figures(core, stats))));
+                continue;
+            }
+            report.points.push(row(Group::All, stats.figures(extremes.min_ns, extremes.max_ns)));
+            let mut calls: Vec<_> = log.iter().filter(|_| *view == View::PerfLog).collect();
+            calls.sort_by_key(|call| call.wall_ns);
+            let lines = calls[calls.len().saturating_sub(LOGGED_CALLS)..].iter().map(|call| log_line(series, call));
+            report.log.extend(lines.filter(|line| {
+                selection.admits_level(line.level) && selection.admits_core(shown_core(&self.page, line.cpu))
+            }));
+        }
+        report
+    }
+}
+
+pub(crate) fn processes(region: &Region) -> io::Result<ProcessReport> {
     let mut processes = Vec::new();
     let notes = for_each_segment(region, Detail::default(), |segment, snapshot| {
         processes.push(ProcessRow {
@@ -62,7 +111,7 @@ pub fn processes(region: &Region) -> io::Result<ProcessReport> {
         Ok(())
     })?;
     processes.sort_by_key(|process| process.pid);
-    Ok(ProcessReport { processes, notes: abridge(notes) })
+    Ok(ProcessReport { processes, notes: abridge(files::warn_if_full().into_iter().chain(notes).collect()) })
 }
 
 /// Returns a note for each segment that could not be used.
@@ -71,7 +120,7 @@ fn for_each_segment(
     detail: Detail,
     mut visit: impl FnMut(&SegmentFile, &mut Snapshot) -> io::Result<()>,
 ) -> io::Result<Vec<String>> {
-    let (mut reader, mut notes) = (Reader::new(), Vec::from_iter(files::warn_if_full()));
+    let (mut reader, mut notes) = (Reader::new(), Vec::new());
     for name in Listing::of(region)?.segments {
         let segment = SegmentFile::open(region, name);
         match segment.and_then(|segment| visit(&segment, reader.read_steadily(&segment.file, detail)?)) {
@@ -99,69 +148,6 @@ fn describe_losses(snapshot: &Snapshot) -> impl Iterator<Item = String> {
         let (program, calls) = (snapshot.local_program(), snapshot.lost[loss as usize]);
         format!("{program} (pid {}) could not record {calls} calls: {cause}", snapshot.pid)
     })
-}
-
-/// The points of all processes, merged by name, in the order in which they were first met.
-struct Merged<'a> {
-    page: &'a ControlPage,
-    request: &'a ShowRequest,
-    order: HashMap<Series, usize>,
-    points: Vec<MergedPoint>,
-}
-
-#[derive(Default)]
-struct MergedPoint {
-    stats: Stats,
-    extremes: Extremes,
-    cores: BTreeMap<u16, Core>,
-    log: Vec<LoggedCall>,
-}
-
-impl Merged<'_> {
-    fn add(&mut self, series: Series, point: &Point) {
-        let (selection, level) = (&self.request.selection, point.stats.level);
-        // The agent may have opened the gate wider than this view asked for.
-        let passes_gate = u16::from(level) <= self.page.gate;
-        if point.stats.counts.ticks() == 0 || !passes_gate || !selection.admits(&series) {
-            return;
-        }
-        let place = *self.order.entry(series).or_insert(self.points.len());
-        if place == self.points.len() {
-            self.points.push(MergedPoint::default());
-        }
-        let merged = &mut self.points[place];
-        merged.stats.merge(&point.stats);
-        merged.extremes.merge(point.extremes);
-        merged.log.extend(&point.log);
-        for (&cpu, core) in point.cores.iter().filter(|(_, core)| core.counts.ticks() > 0) {
-            merged.cores.entry(shown_core(self.page, cpu)).or_default().merge(core);
-        }
-    }
-
-    fn finish(mut self) -> ShowReport {
-        let mut order: Vec<_> = self.order.into_iter().collect();
-        order.sort_by(|(a, a_place), (b, b_place)| (&a.program, a_place).cmp(&(&b.program, b_place)));
-        let (mut report, selection) = (ShowReport::default(), &self.request.selection);
-        for (series, place) in order {
-            let MergedPoint { stats, extremes, cores, mut log } = std::mem::take(&mut self.points[place]);
-            let row = |group, figures| PointRow { series: series.clone(), group, level: stats.level, figures, spread: None };
-            match self.request.view {
-                View::Summary | View::PerCore if !selection.admits_level(stats.level) => {}
-                View::Summary => report.points.push(row(Group::All, stats.figures(extremes.min_ns, extremes.max_ns))),
-                View::PerCore => {
-                    let cores = cores.iter().filter(|(core, _)| selection.admits_core(**core));
-                    report.points.extend(cores.map(|(&number, core)| row(Group::Core(number), core_figures(core, &stats))));
-                }
-                View::PerfLog => {
-                    log.sort_by_key(|call| call.wall_ns);
-                    let lines = log[log.len().saturating_sub(LOGGED_CALLS)..].iter().map(|call| log_line(&series, call));
-                    let is_selected = |line: &LogLine| selection.admits_level(line.level) && selection.admits_core(shown_core(self.page, line.cpu));
-                    report.log.extend(lines.filter(is_selected));
-                }
-            }
-        }
-        report
-    }
 }
 
 fn shown_core(page: &ControlPage, cpu: u16) -> u16 {

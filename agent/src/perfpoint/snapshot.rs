@@ -30,6 +30,7 @@ pub struct Snapshot {
 pub struct Point {
     /// Module and point. Missing only in a damaged segment.
     pub name: Option<(Name, Name)>,
+    pub defined_as: u32,
     pub stats: Stats,
     pub extremes: Extremes,
     pub cores: BTreeMap<u16, Core>,

@@ -19,7 +19,8 @@ pub fn encode(sealed: &Sealed, known_names: &mut HashSet<NamesId>, is_first: boo
     let body = codec::encode(&(new_names, &sealed.batch, &sealed.origins));
     let length = (body.len() as u32).to_le_bytes();
     let header = if is_first { FORMAT.header() } else { Vec::new() };
-    [&header[..], &length, &crc32fast::hash(&length).to_le_bytes(), &crc32fast::hash(&body).to_le_bytes(), &body].concat()
+    [&header[..], &length, &crc32fast::hash(&length).to_le_bytes(), &crc32fast::hash(&body).to_le_bytes(), &body]
+        .concat()
 }
 
 /// The batches up to the first damage. A record that merely stops short is none: its writer was killed before it
@@ -37,9 +38,12 @@ fn read_into(bytes: &[u8], batches: &mut Vec<Sealed>) -> Result<(), FormatError>
         if crc32fast::hash(&length).to_le_bytes() != length_sum {
             return Err(FormatError::Damaged);
         }
-        let Some((body, after_body)) = after_prefix.split_at_checked(u32::from_le_bytes(length) as usize) else { break };
+        let Some((body, after_body)) = after_prefix.split_at_checked(u32::from_le_bytes(length) as usize) else {
+            break;
+        };
         let record = (crc32fast::hash(body).to_le_bytes() == body_sum).then(|| codec::decode(body).ok()).flatten();
-        let (new_names, batch, origins): (Vec<(NamesId, Arc<NameSet>)>, Batch, Origins) = record.ok_or(FormatError::Damaged)?;
+        let (new_names, batch, origins): (Vec<(NamesId, Arc<NameSet>)>, Batch, Origins) =
+            record.ok_or(FormatError::Damaged)?;
         names.extend(new_names);
         let names = batch.parts.iter().map(|part| names.get(&part.names).cloned()).collect::<Option<_>>();
         batches.push(Sealed { batch, names: names.ok_or(FormatError::Damaged)?, origins });

@@ -80,9 +80,12 @@ impl Backlog {
     /// The batches of the newest file that `held` lacks some of, which are then added to `held`.
     pub fn take_missing(&self, held: &mut Receipts) -> Option<Vec<Sealed>> {
         let is_missing = |(_, entry): &(&u64, &Entry)| !held.covers(entry.incarnation, &entry.sequences);
-        let (number, entry) = self.files().iter().rev().find(is_missing).map(|(&number, entry)| (number, entry.clone()))?;
+        let (number, entry) =
+            self.files().iter().rev().find(is_missing).map(|(&number, entry)| (number, entry.clone()))?;
         let mut batches = std::fs::read(self.path(number)).map(|bytes| file::read(&bytes).0).unwrap_or_default();
-        batches.retain(|Sealed { batch, .. }| entry.sequences.contains(&batch.sequence) && !held.contains(batch.incarnation, batch.sequence));
+        batches.retain(|Sealed { batch, .. }| {
+            entry.sequences.contains(&batch.sequence) && !held.contains(batch.incarnation, batch.sequence)
+        });
         held.insert(entry.incarnation, entry.sequences);
         Some(batches)
     }
@@ -115,9 +118,12 @@ impl Spool {
             loaded => loaded?,
         };
         let first_file = checkpoint.as_ref().map_or(u64::MAX, |checkpoint| checkpoint.first_file);
-        let mut recovered = checkpoint.map_or_else(Recovered::default, |Checkpoint { last_second, clock, ledgers, .. }| {
-            Recovered { ledgers: Some(ledgers), last_second, clock }
-        });
+        let mut recovered =
+            checkpoint.map_or_else(Recovered::default, |Checkpoint { last_second, clock, ledgers, .. }| Recovered {
+                ledgers: Some(ledgers),
+                last_second,
+                clock,
+            });
         for number in file_numbers(directory)? {
             let path = backlog.path(number);
             let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -191,7 +197,8 @@ impl Spool {
     /// Leaves room for the file just begun.
     fn enforce_cap(&self) {
         let mut files = self.backlog.files();
-        let mut bytes = files.values().map(|entry| entry.bytes.max(4096)).sum::<u64>() + LARGEST_FILE.min(self.cap_bytes / 8);
+        let mut bytes =
+            files.values().map(|entry| entry.bytes.max(4096)).sum::<u64>() + LARGEST_FILE.min(self.cap_bytes / 8);
         while bytes > self.cap_bytes
             && files.len() > 1
             && let Some((number, entry)) = files.pop_first()

@@ -5,7 +5,8 @@ use super::*;
 
 fn sealed(sequence: u64) -> Sealed {
     let names = NameSet { program: "p".into(), points: vec![("M".into(), "P".into())] };
-    let part = Part { names: names.id(), pid: 1, rows: vec![Row::new(0, &Stats::of((0..100).map(|n| n * 997 + sequence)))] };
+    let part =
+        Part { names: names.id(), pid: 1, rows: vec![Row::new(0, &Stats::of((0..100).map(|n| n * 997 + sequence)))] };
     Sealed {
         batch: Batch { incarnation: 5, sequence, second: 100 + sequence, parts: vec![part], ..Batch::default() },
         names: vec![Arc::new(names)],
@@ -28,7 +29,8 @@ fn fill(directory: &Path, cap_bytes: u64, batches: u64) -> Ledgers {
 
 fn missing(spool: &Spool, mut held: Receipts) -> Vec<u64> {
     let backlog = spool.backlog();
-    let mut found: Vec<_> = std::iter::from_fn(|| backlog.take_missing(&mut held)).flatten().map(|sealed| sealed.batch.sequence).collect();
+    let mut found: Vec<_> =
+        std::iter::from_fn(|| backlog.take_missing(&mut held)).flatten().map(|sealed| sealed.batch.sequence).collect();
     found.sort();
     found
 }
@@ -57,7 +59,9 @@ fn a_kill_at_any_byte_of_a_write_keeps_the_batches_before_it() {
         let (spool, recovered) = Spool::open(directory.path(), 1 << 20).unwrap();
         let mut expected = Ledgers::default();
         let kept = missing(&spool, Receipts::default());
-        kept.iter().map(|&sequence| sealed(sequence)).for_each(|sealed| expected.replay(&sealed.batch.parts, &sealed.origins));
+        kept.iter()
+            .map(|&sequence| sealed(sequence))
+            .for_each(|sealed| expected.replay(&sealed.batch.parts, &sealed.origins));
         assert_eq!(recovered.ledgers, Some(expected));
         counts.push(kept.len());
     }

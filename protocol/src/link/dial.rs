@@ -33,7 +33,8 @@ pub struct Session {
 }
 
 pub async fn dial(address: &str, credentials: &Credentials, hello: &Hello) -> Result<Session, LinkError> {
-    let remotes = resolve(address).await.map_err(|error| LinkError::other(format!("cannot resolve the name: {error}")))?;
+    let remotes =
+        resolve(address).await.map_err(|error| LinkError::other(format!("cannot resolve the name: {error}")))?;
     let mut failure = LinkError::NoAnswer;
     for remote in remotes {
         match connect(remote, credentials).await {
@@ -71,8 +72,39 @@ pub async fn enrol(token: &Token, credentials: &mut Credentials) -> Result<Estim
     let hello = Hello::Enrol { secret: token.secret.clone(), role: credentials.role, name: credentials.name.clone() };
     let session = dial_any(&credentials.members.addresses, credentials, &hello).await?;
     credentials.accept(&session.welcome);
-    session.connection.close(0_u32.into(), b"");
+    hang_up(&session).await;
     Ok(session.time)
+}
+
+/// Closes the connection and lets that be sent, without waiting to hear that it arrived.
+pub async fn hang_up(session: &Session) {
+    session.connection.close(0_u32.into(), b"");
+    tokio::task::yield_now().await;
+}
+
+/// Tries until it is refused, since coordinators may come up after those who join them.
+pub async fn enrol_patiently(token: &Token, credentials: &mut Credentials) -> anyhow::Result<Estimate> {
+    let (mut failures, mut last_message) = (0, String::new());
+    loop {
+        match enrol(token, credentials).await {
+            Ok(time) => return Ok(time),
+            Err(error) if error.is_final() => return Err(anyhow::Error::new(error).context("cannot join the cluster")),
+            Err(error) if error.to_string() != last_message => {
+                last_message = error.to_string();
+                tracing::warn!("cannot join the cluster yet: {last_message}");
+            }
+            Err(_) => {}
+        }
+        failures += 1;
+        tokio::time::sleep(retry_delay(failures, false)).await;
+    }
+}
+
+/// Random, so that the nodes of a restarted coordinator do not all come at once.
+pub fn retry_delay(failures: u32, was_refused: bool) -> Duration {
+    // A refusal may come from a coordinator that has not yet heard of our enrolment.
+    let longest_ms = (250 << failures.min(7)).min(if was_refused { 30_000 } else { 2000 });
+    Duration::from_millis(fastrand::u64(longest_ms / 4..longest_ms))
 }
 
 async fn connect(remote: SocketAddr, credentials: &Credentials) -> Result<(Endpoint, Connection), LinkError> {

@@ -11,6 +11,8 @@ pub enum Refusal {
     Protocol = 2,
     /// The token, the certificate or the request is not acceptable, and trying again will not help.
     Denied = 3,
+    /// The client is a coordinator that has been removed from the cluster.
+    Removed = 4,
 }
 
 impl Refusal {
@@ -69,10 +71,14 @@ impl From<ConnectionError> for LinkError {
                 let refusal = match close.error_code.into_inner() {
                     2 => Refusal::Protocol,
                     3 => Refusal::Denied,
+                    4 => Refusal::Removed,
                     _ => Refusal::Unavailable,
                 };
                 let reason = String::from_utf8_lossy(&close.reason).replace(char::is_control, " ");
-                Self::Refused { refusal, message: if reason.is_empty() { "the connection was closed".into() } else { reason } }
+                Self::Refused {
+                    refusal,
+                    message: if reason.is_empty() { "the connection was closed".into() } else { reason },
+                }
             }
             ConnectionError::TransportError(error) if error.reason.contains(super::tls::FOREIGN) => {
                 Self::Refused { refusal: Refusal::Denied, message: super::tls::FOREIGN.into() }

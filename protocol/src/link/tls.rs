@@ -66,7 +66,12 @@ macro_rules! verify_handshake_signatures {
             certificate: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            rustls::crypto::verify_tls13_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+            rustls::crypto::verify_tls13_signature(
+                message,
+                certificate,
+                signature,
+                &provider().signature_verification_algorithms,
+            )
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -92,7 +97,8 @@ impl ServerCertVerifier for PinnedAuthorities {
         let mut roots = RootCertStore::empty();
         roots.add(chain.iter().find(is_pinned).ok_or(Error::General(FOREIGN.into()))?.clone())?;
         let (leaf, algorithms) = (ParsedCertificate::try_from(leaf)?, provider().signature_verification_algorithms.all);
-        rustls::client::verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &[], now, algorithms).map_err(explain)?;
+        rustls::client::verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &[], now, algorithms)
+            .map_err(explain)?;
         rustls::client::verify_server_name(&leaf, name)?;
         Ok(ServerCertVerified::assertion())
     }
@@ -120,7 +126,12 @@ impl ClientCertVerifier for ProofOfKey {
         &[]
     }
 
-    fn verify_client_cert(&self, _: &CertificateDer, _: &[CertificateDer], _: UnixTime) -> Result<ClientCertVerified, Error> {
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
         Ok(ClientCertVerified::assertion())
     }
 

@@ -9,7 +9,14 @@ use crate::summary::Stats;
 fn batch() -> Upstream {
     let part = Part { names: [1, 2, 3, 4, 5, 6, 7, 8], pid: 300, rows: vec![Row::new(2, &Stats::of([5, 5, 11]))] };
     let parts = vec![part];
-    Upstream::Batch(Batch { incarnation: 9, sequence: 4, second: 1_800_000_000, monotonic_ns: 7, parts, ..Batch::default() })
+    Upstream::Batch(Batch {
+        incarnation: 9,
+        sequence: 4,
+        second: 1_800_000_000,
+        monotonic_ns: 7,
+        parts,
+        ..Batch::default()
+    })
 }
 
 fn framed(message: &impl Serialize) -> String {

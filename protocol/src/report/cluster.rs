@@ -19,6 +19,22 @@ pub enum Moment {
     Mark(String),
 }
 
+/// A mark's name begins with a letter, so it cannot be taken for a time.
+pub fn check_mark_name(name: &str) -> Result<(), String> {
+    let is_valid = name.starts_with(char::is_alphabetic)
+        && name.len() <= 128
+        && name != "now"
+        && !name.contains(char::is_control)
+        && !name.contains("..");
+    if is_valid {
+        Ok(())
+    } else {
+        Err(format!(
+            "invalid mark {name:?}: it begins with a letter, has up to 128 bytes and no '..', and is not 'now'"
+        ))
+    }
+}
+
 /// Which nodes and which time a report is about.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scope {

@@ -33,7 +33,10 @@ pub enum Group {
     Core(u16),
     Node(String),
     /// The pid is unknown for calls of processes that came and went too fast to tell apart.
-    Process { node: String, pid: Option<u32> },
+    Process {
+        node: String,
+        pid: Option<u32>,
+    },
     /// `None` for the nodes without the label.
     Label(Option<String>),
 }

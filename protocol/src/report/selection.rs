@@ -41,7 +41,8 @@ impl FromStr for Globs {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let patterns: Vec<_> = text.split(',').map(str::trim).filter(|glob| !glob.is_empty()).map(String::from).collect();
+        let patterns: Vec<_> =
+            text.split(',').map(str::trim).filter(|glob| !glob.is_empty()).map(String::from).collect();
         if patterns.is_empty() { Err("expected GLOB[,GLOB...]".into()) } else { Ok(patterns.into()) }
     }
 }
@@ -191,7 +192,10 @@ impl FromStr for Sort {
         let parse = |term: &str| {
             let (name, direction) = term.split_once(':').map_or((term, None), |(name, way)| (name, Some(way.trim())));
             let Some(&(_, key)) = SORT_KEYS.iter().find(|(known, _)| *known == name.trim()) else {
-                return Err(format!("unknown key '{name}'; choose from {}", SORT_KEYS.map(|(known, _)| known).join(", ")));
+                return Err(format!(
+                    "unknown key '{name}'; choose from {}",
+                    SORT_KEYS.map(|(known, _)| known).join(", ")
+                ));
             };
             match direction {
                 None => Ok((key, !matches!(key, SortKey::Name | SortKey::Level))),

@@ -43,7 +43,8 @@ impl Key {
     }
 
     fn pair(&self) -> Result<KeyPair> {
-        KeyPair::from_pkcs8_der_and_sign_algo(&self.0.as_slice().into(), &PKCS_ED25519).context("the private key is damaged")
+        KeyPair::from_pkcs8_der_and_sign_algo(&self.0.as_slice().into(), &PKCS_ED25519)
+            .context("the private key is damaged")
     }
 }
 
@@ -119,7 +120,8 @@ impl Leaf {
         let key = Some(PublicKey(*key_info.last_chunk()?)).filter(|key| key.subject_public_key_info() == *key_info)?;
         let claim = parsed.valid_uri_names().find_map(|uri| uri.strip_prefix("ubdiag:")?.split_once('/'));
         let identity = claim.and_then(|(role, name)| Some((role.parse().ok()?, name.to_owned())));
-        let issued = parsed.serial().get(1..).and_then(<[u8]>::first_chunk).map_or(0, |&bytes| u64::from_be_bytes(bytes));
+        let issued =
+            parsed.serial().get(1..).and_then(<[u8]>::first_chunk).map_or(0, |&bytes| u64::from_be_bytes(bytes));
         Some(Self { der, key, identity, issued })
     }
 
@@ -149,7 +151,8 @@ mod tests {
     fn a_certificate_names_its_holder_and_only_its_own_authority_vouches_for_it() {
         let [ca_key, other_key, key] = [(); 3].map(|()| Key::generate().unwrap());
         let (authority, other) = (Authority::new(&ca_key).unwrap(), Authority::new(&other_key).unwrap());
-        let leaf = Leaf::parse(&authority.issue(&key.public().unwrap(), Role::Agent, "n1", 1_000_000_000).unwrap()).unwrap();
+        let leaf =
+            Leaf::parse(&authority.issue(&key.public().unwrap(), Role::Agent, "n1", 1_000_000_000).unwrap()).unwrap();
         assert_eq!((leaf.key, &leaf.identity), (key.public().unwrap(), &Some((Role::Agent, "n1".into()))));
         assert!(leaf.is_signed_by(authority.certificate()) && !leaf.is_signed_by(other.certificate()));
         assert!(!leaf.is_due_for_renewal(1_000_000_000 + 3 * DAY) && leaf.is_due_for_renewal(1_000_000_000 + 4 * DAY));

@@ -41,6 +41,18 @@ impl Credentials {
         Ok(Self { role, name, members, key: Key::generate()?, certificate: None })
     }
 
+    /// Named `user@host-xxxx`, so that one person can log in more than once.
+    pub fn for_operator(role: Role, user: &str, members: Members) -> Result<Self> {
+        let plain = |text: &str| {
+            text.chars()
+                .filter(|letter| letter.is_ascii_alphanumeric() || "._-".contains(*letter))
+                .take(50)
+                .collect::<String>()
+        };
+        let (user, host) = (plain(user), plain(&rustix::system::uname().nodename().to_string_lossy()));
+        Self::unenrolled(role, format!("{user}@{host}-{:04x}", fastrand::u16(..)), members)
+    }
+
     /// `None` if there is no such file.
     pub fn load(path: &Path) -> Result<Option<Self>> {
         let parse = |bytes: Vec<u8>| Self::parse(&bytes).with_context(|| format!("cannot read {}", path.display()));
@@ -51,13 +63,15 @@ impl Credentials {
         let text = str::from_utf8(bytes).context("it is not UTF-8 text")?;
         // Only the message and the line: the error's own display would quote the file, key and all.
         let file: File = toml::from_str(text).or_else(|error| {
-            let line = error.span().and_then(|span| text.get(..span.start)).map_or(0, |seen| seen.matches('\n').count());
+            let line =
+                error.span().and_then(|span| text.get(..span.start)).map_or(0, |seen| seen.matches('\n').count());
             bail!("line {}: {}", line + 1, error.message())
         })?;
         ensure!(file.format == FORMAT, FormatError::Version { found: file.format, known: FORMAT });
         ensure!(!file.coordinators.is_empty(), "it names no coordinator");
         let decode = |field: &str, text: &str| STANDARD.decode(text).with_context(|| format!("'{field}' is damaged"));
-        let fingerprint = |text: &String| decode("authorities", text)?.try_into().ok().context("'authorities' is damaged");
+        let fingerprint =
+            |text: &String| decode("authorities", text)?.try_into().ok().context("'authorities' is damaged");
         let authorities = file.authorities.iter().map(fingerprint).collect::<Result<_>>()?;
         Ok(Self {
             role: file.role,

@@ -49,7 +49,9 @@ impl Role {
         };
         let is_valid = (1..=128).contains(&name.len())
             && marker.is_none_or(|marker| name.contains(marker))
-            && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter) || extra.contains(letter));
+            && name
+                .chars()
+                .all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter) || extra.contains(letter));
         if is_valid { Ok(()) } else { Err(format!("invalid {self} name {name:?}: use {shape}, up to 128 bytes")) }
     }
 }

@@ -53,7 +53,8 @@ impl FromStr for Token {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const DAMAGED: &str = "the join token is damaged or incomplete; copy it again, whole";
         let text: String = text.split_whitespace().collect();
-        let encoded = text.strip_prefix(PREFIX).ok_or("this is not a join token; get one with 'ubdiag cluster token'")?;
+        let encoded =
+            text.strip_prefix(PREFIX).ok_or("this is not a join token; get one with 'ubdiag cluster token'")?;
         let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| DAMAGED)?;
         let intact = bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body).to_le_bytes() == **sum);
         codec::decode(intact.ok_or(DAMAGED)?.0).map_err(|_| DAMAGED)

@@ -28,7 +28,9 @@ pub use point::{Guard, Point};
 /// What the C ABI and the ubdiag tools build on. Not covered by semantic versioning.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::recorder::process::{attach, detach, is_program_named, is_recording, name_program, register, select_region, settings};
+    pub use crate::recorder::process::{
+        attach, detach, is_program_named, is_recording, name_program, register, select_region, settings,
+    };
     pub use crate::span::Span;
     pub use crate::sys::clock::{counter, monotonic_ns};
 }

@@ -27,7 +27,9 @@ static SEGMENT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let points = [ubdiag::point!("Test", "A"), ubdiag::point!("Test", "B"), ubdiag::point!("Test", "C")];
     std::thread::scope(|scope| {
         for _ in 0..3 {
-            scope.spawn(|| (0..CALLS / 3).for_each(|call| points[call as usize % 3].record(Duration::from_nanos(call * call))));
+            scope.spawn(|| {
+                (0..CALLS / 3).for_each(|call| points[call as usize % 3].record(Duration::from_nanos(call * call)))
+            });
         }
     });
     let name = Listing::of(&region).unwrap().segments[0];

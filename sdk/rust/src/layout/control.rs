@@ -32,9 +32,14 @@ pub struct ControlPage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Found {
     Nothing,
-    Page { page: ControlPage, owner: u32 },
+    Page {
+        page: ControlPage,
+        owner: u32,
+    },
     /// Something that is not a control page of this version.
-    Foreign { owner: u32 },
+    Foreign {
+        owner: u32,
+    },
 }
 
 impl ControlPage {

@@ -174,7 +174,8 @@ impl LogEntry {
 
     /// `None` for an entry that is unused or half written.
     pub fn tag(&self) -> Option<Tag> {
-        let (expected, found) = (self.wall_ns.get() ^ self.duration_ns.get() ^ self.thread.get(), self.check_and_tag.get());
+        let (expected, found) =
+            (self.wall_ns.get() ^ self.duration_ns.get() ^ self.thread.get(), self.check_and_tag.get());
         (found != 0 && expected as u32 == (found >> 32) as u32).then_some(Tag(found as u32))
     }
 }

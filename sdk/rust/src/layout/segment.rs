@@ -80,11 +80,23 @@ pub enum Label {
     /// Unused, the rest of a longer record, or an index that only the writer needs.
     Private,
     Lane,
-    Name { slot: u16 },
-    Cell { slot: u16 },
-    Counts { slot: u16, octave: u8 },
-    Cores { slot: u16, block: u16 },
-    Log { slot: u16 },
+    Name {
+        slot: u16,
+    },
+    Cell {
+        slot: u16,
+    },
+    Counts {
+        slot: u16,
+        octave: u8,
+    },
+    Cores {
+        slot: u16,
+        block: u16,
+    },
+    Log {
+        slot: u16,
+    },
 }
 
 impl Label {
@@ -110,7 +122,9 @@ impl Label {
             2 => Label::Name { slot },
             3 => Label::Cell { slot },
             4 if usize::from(detail) < ubdiag_buckets::OCTAVES => Label::Counts { slot, octave: detail as u8 },
-            5 if usize::from(detail) < super::event::Tag::CPUS / CORES_PER_BLOCK => Label::Cores { slot, block: detail },
+            5 if usize::from(detail) < super::event::Tag::CPUS / CORES_PER_BLOCK => {
+                Label::Cores { slot, block: detail }
+            }
             6 => Label::Log { slot },
             _ => return None,
         };
@@ -151,7 +165,10 @@ shared_record! {
         pub module: SharedName,
         pub point: SharedName,
         pub slot: Half,
+        /// Its place among the process's definitions. Slots go by first use.
+        pub defined_as: Half,
         pub previous_name: Half,
+        pub unused: Half,
         /// By CPU / 256, an [`Index`] of [`Cores`].
         pub cores: [Half; 16],
     }

@@ -157,7 +157,8 @@ impl<'a> LaneWriter<'a> {
         }
         let Some(ns) = event.duration_ns(meta, self.scale) else { return Some(()) };
         let bucket = ubdiag_buckets::index(ns);
-        let (link, label) = (&cell.octaves[bucket / PER_OCTAVE], Label::Counts { slot, octave: (bucket / PER_OCTAVE) as u8 });
+        let (link, label) =
+            (&cell.octaves[bucket / PER_OCTAVE], Label::Counts { slot, octave: (bucket / PER_OCTAVE) as u8 });
         if self.find_or_allocate::<Counts>(link, label)?[bucket % PER_OCTAVE].get() == u32::MAX {
             link.set(segment.allocate::<Counts>(self.lane, label)?.0);
         }

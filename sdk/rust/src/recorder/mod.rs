@@ -7,8 +7,8 @@ pub mod process;
 mod registry;
 mod seats;
 mod segment;
-mod slots;
 mod settings;
+mod slots;
 mod thread;
 
 pub use thread::record;

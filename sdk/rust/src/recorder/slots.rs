@@ -32,7 +32,8 @@ impl Slots {
     }
 
     pub fn find_or_publish(&mut self, id: u16, writer: &LaneWriter, registry: &Registry) -> Result<u16, Loss> {
-        let ((module, point), known) = registry.name(id).zip(self.by_id.get_mut(usize::from(id))).ok_or(Loss::TooManyPoints)?;
+        let ((module, point), known) =
+            registry.name(id).zip(self.by_id.get_mut(usize::from(id))).ok_or(Loss::TooManyPoints)?;
         if let Some(slot) = known.checked_sub(1) {
             return Ok(slot);
         }
@@ -45,6 +46,7 @@ impl Slots {
         module.store(&name.module);
         point.store(&name.point);
         name.slot.set(slot.into());
+        name.defined_as.set(id.into());
         name.previous_name.set(header.last_name.get());
         // Linked before it is revealed: if the process dies between the two, the slot is not given out again.
         header.last_name.publish(unit);

@@ -28,12 +28,15 @@ pub fn take_seatless_calls() -> u64 {
 /// Records one call. It takes the fields of a [`Call`] one by one so that they travel in registers.
 #[inline(never)]
 pub fn record(start: u64, end: u64, request: u64, meta: Meta) {
-    let recorded = with_thread(#[inline(always)] |mut thread| {
-        let call = Call { start, end, request, meta };
-        if !thread.writer().is_some_and(|writer| !writer.attachment.is_check_due(end) && writer.try_append(call)) {
-            thread.record_slowly(start, end, request, meta);
-        }
-    });
+    let recorded = with_thread(
+        #[inline(always)]
+        |mut thread| {
+            let call = Call { start, end, request, meta };
+            if !thread.writer().is_some_and(|writer| !writer.attachment.is_check_due(end) && writer.try_append(call)) {
+                thread.record_slowly(start, end, request, meta);
+            }
+        },
+    );
     if !recorded {
         record_in_spare_lane(start, end, request, meta);
     }
@@ -45,19 +48,22 @@ struct Thread<'a>(&'a Local);
 /// False, with nothing done, in a signal handler that interrupted another use.
 #[inline(always)]
 fn with_thread(use_thread: impl FnOnce(Thread)) -> bool {
-    tls::with(#[inline(always)] |local| {
-        if local.is_busy.load(Relaxed) {
-            return false;
-        }
-        // A handler that runs before this store is done with the slot before it is read. One that runs after it
-        // leaves the slot alone.
-        local.is_busy.store(true, Relaxed);
-        compiler_fence(SeqCst);
-        use_thread(Thread(local));
-        compiler_fence(SeqCst);
-        local.is_busy.store(false, Relaxed);
-        true
-    })
+    tls::with(
+        #[inline(always)]
+        |local| {
+            if local.is_busy.load(Relaxed) {
+                return false;
+            }
+            // A handler that runs before this store is done with the slot before it is read. One that runs after it
+            // leaves the slot alone.
+            local.is_busy.store(true, Relaxed);
+            compiler_fence(SeqCst);
+            use_thread(Thread(local));
+            compiler_fence(SeqCst);
+            local.is_busy.store(false, Relaxed);
+            true
+        },
+    )
 }
 
 impl<'a> Thread<'a> {
@@ -96,9 +102,16 @@ impl<'a> Thread<'a> {
         let refused_in_second = self.0.refused_in_second.load(Relaxed);
         match self.writer().map(|writer| writer.attachment) {
             Some(attachment) if attachment.is_check_due(end) => {}
-            Some(attachment) if meta.point() == OVERFLOW => return attachment.segment.count_losses(Loss::TooManyPoints, 1),
-            Some(attachment) if attachment.segment.is_starved() => return attachment.segment.count_losses(Loss::NoSpace, 1),
-            None if refused_in_second == clock::wall_second() => { SEATLESS_CALLS.fetch_add(1, Relaxed); return; }
+            Some(attachment) if meta.point() == OVERFLOW => {
+                return attachment.segment.count_losses(Loss::TooManyPoints, 1);
+            }
+            Some(attachment) if attachment.segment.is_starved() => {
+                return attachment.segment.count_losses(Loss::NoSpace, 1);
+            }
+            None if refused_in_second == clock::wall_second() => {
+                SEATLESS_CALLS.fetch_add(1, Relaxed);
+                return;
+            }
             _ => {}
         }
         PROCESS.with(|process| {

@@ -1,0 +1,169 @@
+//! The options of `ubdiag cluster`.
+
+use clap::{Args, Subcommand};
+use ubdiag_protocol::report::{Globs, GroupBy, Moment, PointsQuery, Scope};
+use ubdiag_protocol::trust::Role;
+
+use super::{Format, OperatorFile, Refresh, Rows, values};
+
+const DEFAULT_SECONDS: u64 = 300;
+
+#[derive(Args)]
+#[command(disable_help_subcommand = true, arg_required_else_help = true)]
+pub struct Cluster {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub operator: OperatorFile,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// PerfPoints, merged across nodes
+    #[command(after_help = "Example: ubdiag cluster show --filter Store.Read --by node --sort p99")]
+    Show(Report),
+    /// Repeat show
+    #[command(after_help = "Example: ubdiag cluster watch --last 10s")]
+    Watch {
+        #[command(flatten)]
+        refresh: Refresh,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// PerfPoints over time
+    #[command(after_help = "Example: ubdiag cluster history Store.Read --last 24h")]
+    History {
+        /// The same as --filter
+        #[arg(value_name = "POINT", conflicts_with = "filter")]
+        point: Option<Globs>,
+        /// The length of a step [default: about a sixtieth of the window]
+        #[arg(long, value_name = "DURATION", value_parser = values::seconds)]
+        step: Option<u64>,
+        /// What the sparklines show
+        #[arg(long, default_value = "p99")]
+        metric: crate::render::history::Metric,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// All nodes
+    #[command(after_help = "Example: ubdiag cluster nodes --label rack=r7")]
+    Nodes {
+        #[command(flatten)]
+        nodes: Nodes,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// One node: its processes, and its points beside the cluster's
+    #[command(after_help = "Example: ubdiag cluster node store-7 --last 1m")]
+    Node {
+        name: String,
+        #[command(flatten)]
+        window: Window,
+        #[command(flatten)]
+        rows: Rows,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// The coordinators, their leader, the operators and the marks
+    #[command(after_help = "Example: ubdiag cluster status")]
+    Status(Format),
+    /// Name this moment. Returns when all calls before it have been counted
+    #[command(
+        after_help = "Example: ubdiag cluster mark a; ./benchmark; ubdiag cluster mark b; ubdiag cluster show --from a --to b"
+    )]
+    Mark { name: String },
+    /// Print a join token
+    #[command(after_help = "Example: ubdiag cluster token --role agent --ttl 10m")]
+    Token {
+        /// agent, coordinator, viewer or admin. Agent tokens serve many nodes; the others serve once
+        #[arg(long)]
+        role: Role,
+        /// How long the token is valid
+        #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::seconds)]
+        ttl: u64,
+    },
+    /// Get an operator's file with a viewer or admin token
+    #[command(after_help = "Example: ubdiag cluster login ubd1_...")]
+    Login {
+        #[arg(env = "UBDIAG_JOIN_TOKEN", hide_env_values = true)]
+        token: String,
+        /// Replace the operator's file if there is one
+        #[arg(long)]
+        force: bool,
+    },
+    /// Shut a node or an operator out, and close its connections
+    #[command(after_help = "Example: ubdiag cluster revoke store-7")]
+    Revoke { name: String },
+    /// Retire a node, an operator, or a coordinator by its address, and free the name
+    #[command(after_help = "Example: ubdiag cluster remove 10.0.0.3:7420")]
+    Remove { name: String },
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Report {
+    /// A row for each node, process, or value of a label
+    #[arg(long, value_name = "node|process|LABEL", value_parser = values::group_by)]
+    pub by: Option<GroupBy>,
+    #[command(flatten)]
+    pub window: Window,
+    #[command(flatten)]
+    pub nodes: Nodes,
+    #[command(flatten)]
+    pub rows: Rows,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Window {
+    /// How far back the window reaches from its end [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = values::seconds, conflicts_with_all = ["from", "to"])]
+    last: Option<u64>,
+    /// The start: a mark, an RFC 3339 time, or '10m ago'
+    #[arg(long, visible_alias = "since", value_name = "TIME", value_parser = values::moment)]
+    from: Option<Moment>,
+    /// The end, in the same forms [default: now]
+    #[arg(long, value_name = "TIME", value_parser = values::moment, requires = "from")]
+    to: Option<Moment>,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Nodes {
+    /// Only nodes that match one of these
+    #[arg(long, value_name = "GLOB,...")]
+    node: Option<Globs>,
+    /// Only nodes with this label. Several must all match
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
+    label: Vec<(String, String)>,
+}
+
+impl Window {
+    pub fn scope(&self) -> Scope {
+        let last = Scope::last(self.last.unwrap_or(DEFAULT_SECONDS));
+        Scope {
+            from: self.from.clone().unwrap_or(last.from.clone()),
+            to: self.to.clone().unwrap_or(last.to.clone()),
+            ..last
+        }
+    }
+}
+
+impl Nodes {
+    pub fn narrow(&self, scope: Scope) -> anyhow::Result<Scope> {
+        Ok(Scope {
+            nodes: self.node.clone().unwrap_or_default(),
+            labels: super::daemons::labels(&self.label)?,
+            ..scope
+        })
+    }
+}
+
+impl Report {
+    pub fn query(&self) -> anyhow::Result<PointsQuery> {
+        Ok(PointsQuery {
+            scope: self.nodes.narrow(self.window.scope())?,
+            selection: self.rows.selection(),
+            by: self.by.clone().unwrap_or_default(),
+        })
+    }
+}

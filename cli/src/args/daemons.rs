@@ -1,0 +1,107 @@
+//! The options of the commands that run a cluster.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use ubdiag_protocol::report::Labels;
+use ubdiag_protocol::trust::Token;
+
+use super::local::RegionChoice;
+use super::{Lifetime, values};
+
+#[derive(Args)]
+pub struct Daemon {
+    /// A token from 'ubdiag cluster token'. It is needed only once
+    // A string, since clap would echo a value that does not parse.
+    #[arg(long, value_name = "TOKEN", env = "UBDIAG_JOIN_TOKEN", hide_env_values = true)]
+    join: Option<String>,
+    /// DEBUG, INFO, WARN or ERROR
+    #[arg(long, value_name = "LEVEL", default_value = "INFO", value_parser = values::log_level)]
+    pub log_level: tracing::Level,
+    #[command(flatten)]
+    pub lifetime: Lifetime,
+}
+
+impl Daemon {
+    pub fn token(&self) -> Result<Option<Token>> {
+        self.join.as_deref().filter(|text| !text.is_empty()).map(str::parse).transpose().map_err(anyhow::Error::msg)
+    }
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// Holds the node's key and its spool
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// The node's name [default: the host name]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// A label of this node, for --label and --by in reports
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
+    pub label: Vec<(String, String)>,
+    /// The most disk that batches may take while they are kept for coordinators that lack them
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = values::bytes)]
+    pub spool_bytes: u64,
+    #[command(flatten)]
+    pub region: RegionChoice,
+    #[command(flatten)]
+    pub daemon: Daemon,
+}
+
+#[derive(Args)]
+pub struct Coordinator {
+    /// Holds the coordinator's keys, control state and history
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// The UDP address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:7420")]
+    pub listen: String,
+    /// The address that others dial [default: --listen, or the first interface's if that is a wildcard]
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
+    /// The most disk that history may take. The oldest fine data goes first
+    #[arg(long, value_name = "SIZE", default_value = "32GiB", value_parser = values::bytes)]
+    pub history_bytes: u64,
+    /// Make this the only coordinator of the cluster in --data-dir: to restore a backup, or when a quorum is lost for good
+    #[arg(long)]
+    pub recover: bool,
+    /// Enrol a new admin, and write its file as admin.toml in --data-dir
+    #[arg(long)]
+    pub new_admin: bool,
+    #[command(flatten)]
+    pub daemon: Daemon,
+}
+
+#[derive(Args)]
+pub struct Loadgen {
+    /// How many nodes to simulate
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=20_000))]
+    pub nodes: u32,
+    /// A label of all the nodes. They also have zone (a or b) and rack (40 nodes each)
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
+    pub label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub daemon: Daemon,
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// Leave the cluster running, and print commands to try
+    #[arg(long)]
+    pub keep: bool,
+    /// How long the store runs before the reports, or with --keep, how long the cluster stays [default: 4s, or until stopped]
+    #[arg(long, value_parser = values::duration)]
+    pub duration: Option<std::time::Duration>,
+    /// Be the process that owns the demo's cluster
+    #[arg(long, hide = true)]
+    pub supervise: bool,
+}
+
+pub fn labels(pairs: &[(String, String)]) -> Result<Labels> {
+    let labels: Labels = pairs.iter().cloned().collect();
+    match pairs.iter().find(|(key, value)| labels[key] != *value) {
+        Some((key, _)) => bail!("the label {key} is given twice, with different values"),
+        None => Ok(labels),
+    }
+}

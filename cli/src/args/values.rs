@@ -1,0 +1,88 @@
+//! The values that options take.
+
+use std::time::Duration;
+
+use tracing::Level;
+use ubdiag_agent::perfpoint::Region;
+use ubdiag_protocol::report::{GroupBy, Moment, check_mark_name};
+
+/// Keeps sums of times far from overflow.
+const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text.trim()).map_err(|error| error.to_string())? {
+        Duration::ZERO => Err("it must be above 0".into()),
+        duration if duration > LONGEST => Err("it must be at most 10 years".into()),
+        duration => Ok(duration),
+    }
+}
+
+/// Whole seconds, rounded up.
+pub fn seconds(text: &str) -> Result<u64, String> {
+    duration(text).map(|duration| duration.as_secs_f64().ceil() as u64)
+}
+
+pub fn interval(text: &str) -> Result<Duration, String> {
+    let milliseconds = text.parse::<u32>().ok().filter(|&milliseconds| milliseconds > 0);
+    Ok(Duration::from_millis(milliseconds.ok_or("expected a number of milliseconds above 0")?.into()))
+}
+
+pub fn bytes(text: &str) -> Result<u64, String> {
+    let bytes = parse_size::parse_size(text).map_err(|error| format!("{error}; expected a size such as 64MiB"))?;
+    if bytes >= 64 << 10 { Ok(bytes) } else { Err("it must be at least 64KiB".into()) }
+}
+
+pub fn label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.trim().is_empty()).ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
+pub fn group_by(text: &str) -> Result<GroupBy, String> {
+    match text {
+        "" => Err("expected node, process or a label's key".into()),
+        "node" => Ok(GroupBy::Node),
+        "process" => Ok(GroupBy::Process),
+        key => Ok(GroupBy::Label(key.to_owned())),
+    }
+}
+
+pub fn moment(text: &str) -> Result<Moment, String> {
+    let text = text.trim();
+    if text == "now" {
+        Ok(Moment::Ago(0))
+    } else if check_mark_name(text).is_ok() {
+        Ok(Moment::Mark(text.to_owned()))
+    } else if let Some(before) = text.strip_suffix("ago") {
+        seconds(before).map(Moment::Ago)
+    } else {
+        let time: jiff::Timestamp = text
+            .parse()
+            .map_err(|_| "expected a mark, '10m ago', or a time with its offset such as 2027-01-02T15:04:05Z")?;
+        Ok(Moment::At(time.as_second().max(0) as u64))
+    }
+}
+
+pub fn export(text: &str) -> Result<Region, &'static str> {
+    Region::parse(text.strip_prefix("UBDIAG_SHM_PATH=").ok_or("expected UBDIAG_SHM_PATH=PATH")?)
+}
+
+pub fn log_level(text: &str) -> Result<Level, &'static str> {
+    let levels = [Level::DEBUG, Level::INFO, Level::WARN, Level::ERROR];
+    levels
+        .into_iter()
+        .find(|level| level.as_str().eq_ignore_ascii_case(text))
+        .ok_or("expected DEBUG, INFO, WARN or ERROR")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn moments_are_marks_times_or_spans_ago() {
+        assert_eq!(moment("10m ago"), Ok(Moment::Ago(600)));
+        assert_eq!(moment("chicago"), Ok(Moment::Mark("chicago".into())));
+        assert_eq!(moment("1970-01-01T02:00:00+01:00"), Ok(Moment::At(3600)));
+        assert!(moment("2027-01-02T15:04:05").is_err(), "a time without an offset is ambiguous");
+    }
+}

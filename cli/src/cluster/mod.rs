@@ -1,0 +1,100 @@
+//! `ubdiag cluster`: each command is one request to a coordinator.
+
+pub mod client;
+
+use anyhow::Result;
+use ubdiag_protocol::message::{Request, Response};
+use ubdiag_protocol::report::{GroupBy, PointsQuery, Scope};
+
+use self::client::{Client, unexpected};
+use crate::args::cluster::{Cluster, Command, Report};
+use crate::render::history::History;
+use crate::render::{self, Output, say, units};
+use crate::stop;
+
+/// The window that the coverage of `cluster nodes` is about.
+const RECENT_SECONDS: u64 = 10;
+
+/// The payload of the one kind of response that a request can have.
+macro_rules! ask {
+    ($client:expr, $request:expr, $pattern:pat => $payload:expr) => {
+        match $client.call(&$request).await? {
+            $pattern => $payload,
+            _ => return Err(unexpected()),
+        }
+    };
+}
+
+pub fn run(Cluster { command, operator }: Cluster) -> Result<()> {
+    stop::block_on(async {
+        match command {
+            Command::Login { token, force } => {
+                Client::login(&operator, &token.parse().map_err(anyhow::Error::msg)?, force).await
+            }
+            command => execute(command, &mut Client::open(&operator)?).await,
+        }
+    })
+}
+
+pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
+    match command {
+        Command::Login { .. } => unreachable!("login needs no operator's file"),
+        Command::Show(report) => show(client, &report, &mut Output::new(&report.format)).await,
+        Command::Watch { refresh, report } => {
+            let (mut output, mut has_worked) = (Output::repeating(&report.format), false);
+            let keep_trying = async || match show(client, &report, &mut output).await {
+                // An outage is when a watch is needed most.
+                Err(error) if has_worked && !error.is::<render::ReaderLeft>() => {
+                    Ok(render::warn(&format!("{error:#}")))
+                }
+                outcome => outcome.map(|()| has_worked = true),
+            };
+            stop::repeat(refresh.interval, refresh.lifetime.duration, keep_trying).await
+        }
+        Command::History { point, step, metric, mut report } => {
+            report.rows.filter = report.rows.filter.or(point);
+            let query = report.query()?;
+            let mut history = ask!(client, Request::History { query: query.clone(), step_seconds: step }, Response::History(found) => found);
+            report.rows.sort().apply(&mut history.whole.points);
+            Output::new(&report.format).emit(&History { report: &history, by: &query.by, metric })
+        }
+        Command::Nodes { nodes, format } => Output::new(&format).emit(
+            &ask!(client, Request::Nodes(nodes.narrow(Scope::last(RECENT_SECONDS))?), Response::Nodes(found) => found),
+        ),
+        Command::Node { name, window, rows, format } => {
+            let query = PointsQuery { scope: window.scope(), selection: rows.selection(), by: GroupBy::Nothing };
+            let mut report = ask!(client, Request::Node { name, query }, Response::Node(found) => found);
+            rows.sort().apply(&mut report.own.points);
+            Output::new(&format).emit(&*report)
+        }
+        Command::Status(format) => {
+            Output::new(&format).emit(&ask!(client, Request::Status, Response::Status(found) => found))
+        }
+        Command::Mark { name } => {
+            let (second, missing) = ask!(client, Request::Mark { name: name.clone() }, Response::Marked { second, missing } => (second, missing));
+            if !missing.is_empty() {
+                render::warn(&format!(
+                    "warning: these nodes have not reported up to the mark yet: {}",
+                    missing.join(", ")
+                ));
+            }
+            say(&format!("marked {name} at {}", units::moment(second)))
+        }
+        Command::Token { role, ttl } => {
+            say(&ask!(client, Request::Token { role, ttl_seconds: ttl }, Response::Token(token) => token))
+        }
+        Command::Revoke { name } => {
+            say(&ask!(client, Request::Revoke { name: name.clone() }, Response::Done => format!("revoked {name}")))
+        }
+        Command::Remove { name } => {
+            say(&ask!(client, Request::Remove { name: name.clone() }, Response::Done => format!("removed {name}")))
+        }
+    }
+}
+
+async fn show(client: &mut Client, options: &Report, output: &mut Output) -> Result<()> {
+    let query = options.query()?;
+    let mut report = ask!(client, Request::Points(query.clone()), Response::Points(found) => found);
+    options.rows.sort().apply(&mut report.points);
+    output.emit(&render::cluster::Points(&report, &query.by))
+}

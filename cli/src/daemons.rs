@@ -1,0 +1,89 @@
+//! `agent`, `coordinator` and `loadgen`: from options to a runtime with a log.
+
+use anyhow::{Context, Result};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::daemons::{Agent, Coordinator, Daemon, Loadgen, labels};
+use crate::config::Config;
+use crate::{render, stop};
+
+pub fn agent(options: Agent) -> Result<()> {
+    start_log(&options.daemon);
+    let config = Config::for_region(&options.region)?;
+    let agent = ubdiag_agent::Options {
+        token: options.daemon.token()?,
+        labels: labels(&options.label)?,
+        data_dir: options.data_dir,
+        name: options.name,
+        region: config.region,
+        recording: config.recording,
+        spool_bytes: options.spool_bytes,
+    };
+    stop::block_on(async {
+        ubdiag_agent::run(agent, stop::on_signal_or_after(options.daemon.lifetime.duration)?).await
+    })
+}
+
+pub fn coordinator(options: Coordinator) -> Result<()> {
+    start_log(&options.daemon);
+    let Coordinator { data_dir, listen, advertise, history_bytes, recover, new_admin, daemon } = options;
+    let coordinator = ubdiag_coordinator::Options {
+        data_dir,
+        listen,
+        advertise,
+        token: daemon.token()?,
+        history_bytes,
+        recover,
+        new_admin,
+    };
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        ubdiag_coordinator::run(coordinator, stop::on_signal_or_after(daemon.lifetime.duration)?).await
+    });
+    // A long roll-up need not finish: its file is not in place until it has.
+    runtime.shutdown_background();
+    outcome
+}
+
+pub fn loadgen(options: Loadgen) -> Result<()> {
+    let level = options.daemon.log_level;
+    // A line for each of thousands of connections would drown the rest.
+    install_log(
+        level,
+        Targets::new().with_target(
+            "ubdiag_agent::uplink",
+            if level == tracing::Level::DEBUG { LevelFilter::DEBUG } else { LevelFilter::ERROR },
+        ),
+    );
+    let token =
+        options.daemon.token()?.context("loadgen needs an agent token; pass --join TOKEN, or set UBDIAG_JOIN_TOKEN")?;
+    let (nodes, labels) = (options.nodes as usize, labels(&options.label)?);
+    let calls = stop::block_on(async {
+        ubdiag_agent::loadgen::run(
+            token,
+            nodes,
+            labels,
+            stop::after(options.daemon.lifetime.duration),
+            stop::on_signal()?,
+        )
+        .await
+    })?;
+    render::say(&format!("{nodes} nodes reported {calls} calls, and have been retired"))
+}
+
+fn start_log(daemon: &Daemon) {
+    install_log(daemon.log_level, Targets::new());
+}
+
+/// Libraries log only at DEBUG: what matters of their troubles is reported in our own words. Audit lines always show.
+fn install_log(level: tracing::Level, exceptions: Targets) {
+    let libraries = if level == tracing::Level::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    let targets =
+        exceptions.with_target("ubdiag", level).with_target("audit", LevelFilter::INFO).with_default(libraries);
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false))
+        .with(targets)
+        .init();
+}

@@ -1,0 +1,117 @@
+//! `ubdiag demo`: a real cluster on loopback with a planted fault, and the reports that find it.
+//!
+//! A supervisor process owns the cluster. It takes everything down when it is told to, or when the demo dies, however
+//! that happens.
+
+mod supervisor;
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::args::daemons::Demo;
+use crate::args::{Command, OperatorFile};
+use crate::cluster::client::Client;
+use crate::render::{print, say};
+use crate::{cluster, stop};
+
+const WARM_UP: Duration = Duration::from_secs(4);
+const FAULTY_NODE: &str = "node-2";
+
+/// Takes the cluster down when dropped.
+struct Running(Option<Child>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(supervisor) = &mut self.0 {
+            let _ = kill_process(Pid::from_child(supervisor), Signal::TERM);
+            let _ = supervisor.wait();
+        }
+    }
+}
+
+pub fn run(options: &Demo) -> Result<()> {
+    if options.supervise {
+        return stop::block_on(supervisor::run(options));
+    }
+    stop::block_on(async {
+        let interrupted = stop::on_signal()?;
+        say("Starting a coordinator, three agents and a sharded key-value store on loopback.")?;
+        say(&format!("The storage node on {FAULTY_NODE} has a planted fault: its reads are 2 ms slower."))?;
+        let (mut running, admin_file) = start(options)?;
+        let tour = async {
+            tokio::time::sleep(options.duration.filter(|_| !options.keep).unwrap_or(WARM_UP)).await;
+            tour(&mut Client::open(&OperatorFile { path: Some(admin_file.clone().into()) })?).await
+        };
+        tokio::select! {
+            toured = tour => toured?,
+            () = interrupted => return Ok(()),
+        }
+        match running.0.take_if(|_| options.keep) {
+            Some(supervisor) => suggest(&admin_file, supervisor.id()),
+            None => say("Stopping the demo. 'ubdiag demo --keep' leaves it running for you to try."),
+        }
+    })
+}
+
+/// Also returns the path of the operator's file.
+fn start(options: &Demo) -> Result<(Running, String)> {
+    let mut command = std::process::Command::new(std::env::current_exe()?);
+    command.args(["demo", "--supervise"]).args(options.keep.then_some("--keep"));
+    command.args(
+        options
+            .duration
+            .filter(|_| options.keep)
+            .map(|duration| format!("--duration={}", humantime::format_duration(duration + WARM_UP))),
+    );
+    // In a group of its own, so that Ctrl-C reaches only this process, which then takes things down in order.
+    let mut supervisor =
+        command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let mut lines = BufReader::new(supervisor.stdout.take().context("no pipe")?).lines();
+    let (running, line) = (Running(Some(supervisor)), lines.next().transpose()?.unwrap_or_default());
+    match line.strip_prefix(supervisor::READY) {
+        Some(admin_file) => Ok((running, admin_file.to_owned())),
+        None => bail!("the demo could not start: {line}"),
+    }
+}
+
+async fn tour(client: &mut Client) -> Result<()> {
+    let stops = [
+        ("All points, merged across the nodes:", "cluster show".to_owned()),
+        (
+            "The stage that has the longest tail, node by node:",
+            "cluster show --filter Store.Read --by node --sort p99".to_owned(),
+        ),
+        ("That node beside the cluster:", format!("cluster node {FAULTY_NODE} --filter Store.*")),
+    ];
+    for (title, words) in stops {
+        print(&format!("\n{title}\n$ ubdiag {}\n", words.replace("Store.*", "'Store.*'")))?;
+        let Command::Cluster(options) = Command::try_parse_from(["ubdiag"].into_iter().chain(words.split(' ')))? else {
+            continue;
+        };
+        cluster::execute(options.command, client).await?;
+    }
+    Ok(())
+}
+
+fn suggest(admin_file: &str, supervisor: u32) -> Result<()> {
+    let quote = |path: &str| shlex::try_quote(path).map(String::from);
+    let (file, ubdiag) = (quote(admin_file)?, quote(&std::env::current_exe()?.to_string_lossy())?);
+    let commands = [
+        "cluster watch --last 5s",
+        "cluster history 'Store.*'",
+        "cluster show --by process",
+        "cluster nodes",
+        "cluster status",
+        "show --node node-2 --detail",
+    ];
+    let commands: String = commands.map(|command| format!("  {ubdiag} {command}\n")).concat();
+    print(&format!(
+        "The demo is still running. Try:\n\n  export UBDIAG_CLUSTER={file}\n{commands}\nThis stops it and removes its files:\n\n  kill {supervisor}\n"
+    ))
+}

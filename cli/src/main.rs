@@ -1,0 +1,55 @@
+//! The `ubdiag` command.
+
+mod args;
+mod cluster;
+mod config;
+mod daemons;
+mod demo;
+mod local;
+mod render;
+mod stop;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use args::{Command, Parsed};
+
+fn main() -> ExitCode {
+    let outcome = match args::parse(std::env::args_os().skip(1).collect()) {
+        Parsed::Run(command) => run(*command),
+        Parsed::Version(text) => render::print(&text),
+        Parsed::Help(text) => Ok(render::print_to_stderr(&text)),
+        Parsed::Misuse(text) => {
+            render::print_to_stderr(&text);
+            return ExitCode::FAILURE;
+        }
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<render::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<render::AlreadySaid>() => ExitCode::FAILURE,
+        Err(error) => {
+            render::print_to_stderr(&format!("{}\n", render::safe(&format!("{error:#}"))));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Start(options) => local::start(&options),
+        Command::Restart(options) => local::restart(&options),
+        Command::Stop(options) => local::stop(&options),
+        Command::Status(options) => local::status(&options),
+        Command::Clear(options) => local::clear(&options),
+        Command::Show(options) => local::show(&options),
+        Command::Watch(options) => local::watch(&options),
+        Command::History(options) => local::history(&options),
+        Command::Cluster(options) => cluster::run(options),
+        Command::Agent(options) => daemons::agent(options),
+        Command::Coordinator(options) => daemons::coordinator(options),
+        Command::Loadgen(options) => daemons::loadgen(options),
+        Command::Demo(options) => demo::run(&options),
+        Command::Kvstore { role } => role.run(),
+    }
+}

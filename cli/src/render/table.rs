@@ -1,0 +1,130 @@
+//! Tables in UbDiag's layout: one space first, two between columns, and dashes under a left-aligned header.
+
+use std::borrow::Cow;
+
+use unicode_width::UnicodeWidthStr;
+
+use super::safe;
+
+#[derive(Clone, Debug)]
+pub struct Column {
+    pub header: Cow<'static, str>,
+    width: usize,
+    pub is_number: bool,
+    /// In a terminal that is too narrow, the columns with the highest rank go first. Rank 0 always stays.
+    rank: u8,
+}
+
+impl Column {
+    pub fn text(header: impl Into<Cow<'static, str>>, width: usize) -> Self {
+        Self { header: header.into(), width, is_number: false, rank: 0 }
+    }
+
+    pub fn number(header: impl Into<Cow<'static, str>>, width: usize) -> Self {
+        Self { is_number: true, ..Self::text(header, width) }
+    }
+
+    /// For tables that need not look like UbDiag's: no wider than its contents, and dispensable by `rank`.
+    pub fn flexible(self, rank: u8) -> Self {
+        Self { rank, width: 0, ..self }
+    }
+}
+
+pub struct Table {
+    pub columns: Vec<Column>,
+    /// Row by row.
+    pub cells: Vec<String>,
+    /// Keeps the columns' widths whatever is in them, and ends with no blank line.
+    is_fixed: bool,
+}
+
+impl Table {
+    pub fn new(columns: impl IntoIterator<Item = Column>) -> Self {
+        Self { columns: columns.into_iter().collect(), cells: Vec::new(), is_fixed: false }
+    }
+
+    /// With `#` as its first column, which [`push_numbered`](Self::push_numbered) fills.
+    pub fn numbered(columns: impl IntoIterator<Item = Column>) -> Self {
+        Self::new([Column::number("#", 4)].into_iter().chain(columns))
+    }
+
+    pub fn fixed(self) -> Self {
+        Self { is_fixed: true, ..self }
+    }
+
+    pub fn push(&mut self, cells: impl IntoIterator<Item = String>) {
+        self.cells.extend(cells);
+        debug_assert!(self.cells.len().is_multiple_of(self.columns.len()));
+    }
+
+    pub fn push_numbered(&mut self, cells: impl IntoIterator<Item = String>) {
+        self.push([(self.rows().len() + 1).to_string()].into_iter().chain(cells));
+    }
+
+    pub fn rows(&self) -> std::slice::Chunks<'_, String> {
+        self.cells.chunks(self.columns.len())
+    }
+
+    pub fn write<'a>(&'a self, out: &mut String, terminal_width: Option<usize>) {
+        let mut widths: Vec<_> = self.columns.iter().map(|column| column.width.max(width_of(&column.header))).collect();
+        for row in self.rows().filter(|_| !self.is_fixed) {
+            widths.iter_mut().zip(row).for_each(|(width, cell)| *width = width_of(cell).max(*width));
+        }
+        let mut shown: Vec<_> = (0..widths.len()).collect();
+        while terminal_width.is_some_and(|room| shown.iter().map(|&at| widths[at] + 2).sum::<usize>() > room)
+            && let Some(place) = (0..shown.len())
+                .filter(|&place| self.columns[shown[place]].rank > 0)
+                .max_by_key(|&place| self.columns[shown[place]].rank)
+        {
+            shown.remove(place);
+        }
+        let mut write_line = |cell: &dyn Fn(usize) -> (Cow<'a, str>, bool)| {
+            for (place, &at) in shown.iter().enumerate() {
+                let (text, aligns_right) = cell(at);
+                let padding = std::iter::repeat_n(' ', widths[at].saturating_sub(width_of(&text)));
+                out.push_str(if place == 0 { " " } else { "  " });
+                out.extend(padding.clone().filter(|_| aligns_right));
+                out.push_str(&safe(&text));
+                out.extend(padding.filter(|_| !aligns_right && place + 1 < shown.len()));
+            }
+            out.push('\n');
+        };
+        write_line(&|at| (Cow::Borrowed(&self.columns[at].header), false));
+        write_line(&|at| ("-".repeat(widths[at]).into(), false));
+        self.rows().for_each(|row| write_line(&|at| (Cow::Borrowed(&row[at]), self.columns[at].is_number)));
+        if shown.len() < widths.len() {
+            out.push_str(&format!(
+                " ({} more columns in a wider terminal, a pipe or --csv)\n",
+                widths.len() - shown.len()
+            ));
+        }
+        out.extend((!self.is_fixed).then_some('\n'));
+    }
+}
+
+fn width_of(text: &str) -> usize {
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) { text.len() } else { safe(text).width() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wide_letters_line_up_and_a_narrow_terminal_loses_the_highest_rank_first() {
+        let mut table = Table::new([
+            Column::text("Name", 0),
+            Column::number("A", 3).flexible(1),
+            Column::number("B", 0).flexible(2),
+        ]);
+        table.push(["存储层", "1", "22"].map(String::from));
+        table.push(["\x1b", "333", "4"].map(String::from));
+        let text = |width| {
+            let mut text = String::new();
+            table.write(&mut text, width);
+            text
+        };
+        assert_eq!(text(None), " Name    A    B\n ------  ---  --\n 存储层    1  22\n \\u{1b}  333   4\n\n");
+        assert!(text(Some(14)).starts_with(" Name    A\n ------  ---\n"));
+    }
+}

@@ -1,0 +1,116 @@
+//! Checks an agent's batches and resolves their names.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ubdiag_protocol::batch::{Batch, NameSet, NamesId};
+use ubdiag_protocol::report::Series;
+use ubdiag_protocol::summary::packed;
+
+use crate::history::{Accepted, AcceptedRow, Attendance, NodeInfo};
+
+/// The distinct points that one node may report in an hour. Further ones are merged into the "(other)" row.
+pub const SERIES_PER_NODE: usize = 8192;
+const HOUR: u64 = 3600;
+/// A batch further ahead than this was sealed by a clock that had not been set yet.
+const MOST_SECONDS_AHEAD: u64 = 2;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadBatch {
+    #[error("a name set is too large, or there are too many")]
+    Names,
+    #[error("a batch refers to names that were not sent")]
+    UnknownNames,
+    #[error("a batch's sequence number is out of range")]
+    Sequence,
+    #[error("a batch holds a {0}")]
+    Histogram(#[from] packed::Malformed),
+}
+
+/// The points that a node has reported this hour. It outlives the node's connections.
+#[derive(Default)]
+pub struct Quota {
+    hour: u64,
+    series: HashSet<Arc<Series>>,
+}
+
+/// The state of one connection's stream of batches.
+pub struct Decoder {
+    node: Arc<NodeInfo>,
+    quota: Arc<Mutex<Quota>>,
+    hour: u64,
+    sets: HashMap<NamesId, KnownSet>,
+}
+
+struct KnownSet {
+    names: Arc<NameSet>,
+    /// Filled as points are first reported, so that idle ones use up no quota.
+    series: Vec<Option<Arc<Series>>>,
+}
+
+impl Decoder {
+    pub fn new(node: Arc<NodeInfo>, quota: Arc<Mutex<Quota>>) -> Self {
+        Self { node, quota, hour: 0, sets: HashMap::new() }
+    }
+
+    pub fn learn(&mut self, names: Arc<NameSet>) -> Result<(), BadBatch> {
+        let longest = names
+            .points
+            .iter()
+            .map(|(module, point)| module.len().max(point.len()))
+            .fold(names.program.len(), usize::max);
+        if self.sets.len() >= NameSet::KNOWN
+            || names.points.len() > NameSet::CAPACITY
+            || longest > NameSet::LONGEST_NAME
+        {
+            return Err(BadBatch::Names);
+        }
+        self.sets.insert(names.id(), KnownSet { series: vec![None; names.points.len()], names });
+        Ok(())
+    }
+
+    pub fn forget_names(&mut self) {
+        self.sets.clear();
+    }
+
+    pub fn decode(&mut self, batch: Batch, now: u64) -> Result<Accepted, BadBatch> {
+        if std::mem::replace(&mut self.hour, now / HOUR) != now / HOUR {
+            self.sets.values_mut().for_each(|set| set.series.fill(None));
+        }
+        let mut rows = Vec::with_capacity(batch.parts.iter().map(|part| part.rows.len()).sum());
+        for part in batch.parts {
+            let KnownSet { names, series } = self.sets.get_mut(&part.names).ok_or(BadBatch::UnknownNames)?;
+            for row in part.rows {
+                let (known, (module, point)) =
+                    series.get_mut(row.place()).zip(names.points.get(row.place())).ok_or(BadBatch::UnknownNames)?;
+                let named = || Series { program: names.program.clone(), module: module.clone(), point: point.clone() };
+                let series = known.get_or_insert_with(|| self.quota.lock().admit(named(), self.hour)).clone();
+                let mut timed = 0_u64;
+                packed::unpack(&row.histogram, |_, count| timed = timed.wrapping_add(count))?;
+                rows.push(AcceptedRow { series, pid: part.pid, timed, row });
+            }
+        }
+        let second = if batch.second > now + MOST_SECONDS_AHEAD { now } else { batch.second };
+        let late_seconds = if rows.is_empty() { 0 } else { batch.seconds.saturating_sub(1) };
+        let attendance =
+            Attendance { until: second + 1, seconds: batch.seconds, late_seconds, lost_calls: batch.lost_calls };
+        let sequence = Some(batch.sequence).filter(|&sequence| sequence < u64::MAX).ok_or(BadBatch::Sequence)?;
+        Ok(Accepted { node: self.node.clone(), incarnation: batch.incarnation, sequence, attendance, rows })
+    }
+}
+
+impl Quota {
+    fn admit(&mut self, series: Series, hour: u64) -> Arc<Series> {
+        if std::mem::replace(&mut self.hour, hour) != hour {
+            self.series.clear();
+        }
+        let series =
+            if self.series.len() < SERIES_PER_NODE || self.series.contains(&series) { series } else { Series::other() };
+        self.series.get(&series).cloned().unwrap_or_else(|| {
+            let series = Arc::new(series);
+            self.series.insert(series.clone());
+            series
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! Merges blocks into rows, from the coarsest sections that serve.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ubdiag_protocol::report::{Group, GroupBy, PointRow, PointsQuery, Series, Spread};
+use ubdiag_protocol::summary::Stats;
+
+use super::QueryError;
+use crate::history::{Block, NodeInfo, ReadError, Sections};
+
+/// More would not fit a frame, and nobody reads them.
+const MOST_ROWS: usize = 500_000;
+const MOST_THREADS: usize = 8;
+/// Less work than this, in rows of all blocks, is not worth a thread.
+const WORK_PER_THREAD: usize = 50_000;
+const LEFT_OUT: u32 = u32::MAX;
+
+/// What to find out besides each row's figures.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    Figures,
+    /// The node count and the slowest node.
+    Spread,
+    /// That, and which nodes they are.
+    Nodes,
+}
+
+pub struct Merged {
+    pub row: PointRow,
+    pub nodes: Vec<Arc<NodeInfo>>,
+}
+
+pub fn rows(blocks: &[Arc<Block>], query: &PointsQuery, wanted: Wanted) -> Result<Vec<Merged>, QueryError> {
+    let routes = Routes::new(blocks, query);
+    let mut by_series = BTreeMap::<Series, Vec<(&Route, Sections)>>::new();
+    for route in &routes.blocks {
+        for (series, sections) in
+            route.block.directory()?.into_iter().filter(|(series, _)| query.selection.admits(series))
+        {
+            by_series.entry(series).or_default().push((route, sections));
+        }
+    }
+    let work = by_series.values().flatten().map(|(route, _)| route.members.len()).sum::<usize>();
+    let (by_series, next, row_count) = (Vec::from_iter(by_series), AtomicUsize::new(0), AtomicUsize::new(0));
+    let merge_some = || {
+        let (mut merger, mut rows) = (Merger::new(&routes, wanted), Vec::new());
+        while let Some((series, found)) = by_series.get(next.fetch_add(1, Relaxed)) {
+            found.iter().try_for_each(|(route, sections)| merger.add(route, sections))?;
+            let merged = merger.finish(series, query);
+            if row_count.fetch_add(merged.len(), Relaxed) + merged.len() > MOST_ROWS {
+                let advice = "narrow it with --filter, --program or --node";
+                return Err(QueryError::Refused(format!("the report would have more than {MOST_ROWS} rows; {advice}")));
+            }
+            rows.extend(merged);
+        }
+        Ok(rows)
+    };
+    let wanted_helpers = (work / WORK_PER_THREAD).min(by_series.len().saturating_sub(1)).min(MOST_THREADS - 1);
+    let helpers = if wanted_helpers == 0 {
+        0
+    } else {
+        wanted_helpers.min(std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1))
+    };
+    std::thread::scope(|scope| {
+        let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(merge_some)).collect();
+        let mut rows = merge_some()?;
+        for helper in helpers {
+            rows.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok(rows)
+    })
+}
+
+/// Where the calls of each block's sources go.
+struct Routes<'a> {
+    groups: Vec<Group>,
+    /// A member is a node within a group.
+    members: Vec<(u32, &'a Arc<NodeInfo>)>,
+    blocks: Vec<Route<'a>>,
+}
+
+struct Route<'a> {
+    block: &'a Block,
+    /// By source, its member or [`LEFT_OUT`].
+    members: Vec<u32>,
+    whole: Destination,
+    cohorts: Vec<Destination>,
+}
+
+/// Where a run of sources goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Destination {
+    Nowhere,
+    Group(u32),
+    Mixed,
+}
+
+impl<'a> Routes<'a> {
+    fn new(blocks: &'a [Arc<Block>], query: &PointsQuery) -> Self {
+        let mut routes = Self { groups: Vec::new(), members: Vec::new(), blocks: Vec::new() };
+        let (mut group_numbers, mut member_numbers) = (HashMap::new(), HashMap::new());
+        let mut known = foldhash::HashMap::<(*const NodeInfo, u32), u32>::default();
+        for block in blocks {
+            let member_of = |node: &'a Arc<NodeInfo>, pid| {
+                let pid = if query.by == GroupBy::Process { pid } else { 0 };
+                *known.entry((Arc::as_ptr(node), pid)).or_insert_with(|| {
+                    if !query.scope.admits(&node.name, &node.labels) {
+                        return LEFT_OUT;
+                    }
+                    let group = *group_numbers
+                        .entry(group_of(node, pid, &query.by))
+                        .or_insert_with_key(|group| push(&mut routes.groups, group.clone()));
+                    *member_numbers
+                        .entry((group, &node.name))
+                        .or_insert_with(|| push(&mut routes.members, (group, node)))
+                })
+            };
+            let (index, mut member_of) = (&block.index, member_of);
+            let members: Vec<_> = index
+                .sources
+                .iter()
+                .map(|source| member_of(&index.nodes[source.node as usize].0, source.pid))
+                .collect();
+            let destination = |members: &[u32]| {
+                let each = members.iter().map(|&member| {
+                    routes
+                        .members
+                        .get(member as usize)
+                        .map_or(Destination::Nowhere, |(group, _)| Destination::Group(*group))
+                });
+                each.reduce(|a, b| if a == b { a } else { Destination::Mixed }).unwrap_or(Destination::Nowhere)
+            };
+            let (whole, cohorts) = (
+                destination(&members),
+                index.cohorts.iter().map(|run| destination(&members[run.start as usize..run.end as usize])).collect(),
+            );
+            if whole != Destination::Nowhere {
+                routes.blocks.push(Route { block, members, whole, cohorts });
+            }
+        }
+        routes
+    }
+}
+
+fn push<T>(list: &mut Vec<T>, item: T) -> u32 {
+    list.push(item);
+    list.len() as u32 - 1
+}
+
+fn group_of(node: &NodeInfo, pid: u32, by: &GroupBy) -> Group {
+    match by {
+        GroupBy::Nothing => Group::All,
+        GroupBy::Node => Group::Node(node.name.clone()),
+        GroupBy::Process => Group::Process { node: node.name.clone(), pid: (pid != 0).then_some(pid) },
+        GroupBy::Label(key) => Group::Label(node.labels.get(key).cloned()),
+    }
+}
+
+/// Sums up one series at a time.
+struct Merger<'a> {
+    routes: &'a Routes<'a>,
+    wanted: Wanted,
+    groups: Vec<Stats>,
+    members: Vec<MemberSums>,
+    buffers: [Vec<u8>; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct MemberSums {
+    total_ns: u128,
+    timed: u64,
+    has_calls: bool,
+}
+
+impl<'a> Merger<'a> {
+    fn new(routes: &'a Routes<'a>, wanted: Wanted) -> Self {
+        let (groups, members) =
+            (vec![Stats::default(); routes.groups.len()], vec![MemberSums::default(); routes.members.len()]);
+        Self { routes, wanted, groups, members, buffers: Default::default() }
+    }
+
+    fn add(&mut self, route: &Route, sections: &Sections) -> Result<(), ReadError> {
+        let (block, [column_buffer, buffer]) = (route.block, &mut self.buffers);
+        if let Destination::Group(group) = route.whole {
+            block.add_summary(sections, &mut self.groups[group as usize], buffer)?;
+            if self.wanted == Wanted::Figures {
+                return Ok(());
+            }
+        }
+        let columns = block.columns(sections, column_buffer)?;
+        let [sources, timed, total_low, total_high, _] = columns.columns;
+        for row in (0..columns.rows).filter(|_| self.wanted != Wanted::Figures) {
+            if let Some(sums) =
+                route.members.get(sources.get(row) as usize).and_then(|&member| self.members.get_mut(member as usize))
+            {
+                sums.total_ns =
+                    sums.total_ns.wrapping_add(u128::from(total_high.get(row)) << 64 | u128::from(total_low.get(row)));
+                sums.timed = sums.timed.wrapping_add(timed.get(row));
+                sums.has_calls = true;
+            }
+        }
+        if route.whole != Destination::Mixed {
+            return Ok(());
+        }
+        for cohort in block.cohorts(sections, buffer)? {
+            match *route.cohorts.get(cohort.number as usize).ok_or_else(|| block.damaged())? {
+                Destination::Nowhere => {}
+                Destination::Group(group) if cohort.stats.is_empty() => {
+                    block.add_summary(sections, &mut self.groups[group as usize], buffer)?
+                }
+                Destination::Group(group) => block.add_encoded(&cohort.stats, &mut self.groups[group as usize])?,
+                Destination::Mixed => block.rows(&columns, &cohort, block.file.read(cohort.chunk, buffer)?, |row| {
+                    let member = self.routes.members.get(route.members[row.source as usize] as usize);
+                    member.map_or(Ok(()), |(group, _)| row.add_to(&mut self.groups[*group as usize]))
+                })?,
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, series: &Series, query: &PointsQuery) -> Vec<Merged> {
+        let mut nodes_of = HashMap::<u32, Vec<(&Arc<NodeInfo>, Option<u64>)>>::new();
+        for (&(group, node), sums) in
+            self.routes.members.iter().zip(&mut self.members).filter(|(_, sums)| sums.has_calls)
+        {
+            let MemberSums { total_ns, timed, .. } = std::mem::take(sums);
+            nodes_of
+                .entry(group)
+                .or_default()
+                .push((node, total_ns.checked_div(timed.into()).map(|avg_ns| avg_ns as u64)));
+        }
+        let (merges_nodes, mut rows) = (matches!(query.by, GroupBy::Nothing | GroupBy::Label(_)), Vec::new());
+        for (number, stats) in (0..).zip(&mut self.groups) {
+            if stats.counts.ticks() > 0 && query.selection.admits_level(stats.level) {
+                let nodes = nodes_of.remove(&number).unwrap_or_default();
+                let means = nodes.iter().filter_map(|&(node, avg_ns)| Some((avg_ns?, std::cmp::Reverse(&node.name))));
+                let slowest = means.max().map(|(avg_ns, name)| (name.0.clone(), avg_ns));
+                let spread = merges_nodes.then_some(Spread { nodes: nodes.len() as u32, slowest });
+                let group = self.routes.groups[number as usize].clone();
+                let row = PointRow {
+                    series: series.clone(),
+                    group,
+                    level: stats.level,
+                    figures: stats.figures(None, None),
+                    spread,
+                };
+                let nodes =
+                    nodes.iter().filter(|_| self.wanted == Wanted::Nodes).map(|&(node, _)| node.clone()).collect();
+                rows.push(Merged { row, nodes });
+            }
+            stats.clear();
+        }
+        rows
+    }
+}

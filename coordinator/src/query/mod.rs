@@ -1,0 +1,125 @@
+//! Reports from history. These are functions of the stored blocks and of who is enrolled, and of nothing else.
+
+mod coverage;
+mod merge;
+
+use std::collections::{BTreeMap, HashSet};
+
+use ubdiag_protocol::report::{HistoryReport, Moment, PointsQuery, PointsReport, Scope, Window};
+use ubdiag_protocol::summary::Figures;
+
+pub use coverage::Member;
+
+use crate::history::{Plan, ReadError, View};
+
+/// About as many steps as fit a line of a terminal.
+const STEPS: u64 = 60;
+const STEP_CHOICES: [u64; 15] = [1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
+const MOST_STEPS: u64 = 2000;
+const MOST_CELLS: u64 = 1_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum QueryError {
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Read(#[from] ReadError),
+}
+
+/// What a query needs besides history.
+#[derive(Default)]
+pub struct Context {
+    pub members: Vec<Member>,
+    pub marks: BTreeMap<String, u64>,
+}
+
+pub fn points(view: &View, context: &Context, query: &PointsQuery) -> Result<PointsReport, QueryError> {
+    let plan = plan(view, context, &query.scope)?;
+    let points =
+        merge::rows(&plan.blocks, query, merge::Wanted::Spread)?.into_iter().map(|merged| merged.row).collect();
+    Ok(PointsReport {
+        window: plan.window,
+        coverage: coverage::of(view, &plan, &context.members, &query.scope),
+        points,
+    })
+}
+
+pub fn coverage(
+    view: &View,
+    context: &Context,
+    scope: &Scope,
+) -> Result<ubdiag_protocol::report::Coverage, QueryError> {
+    Ok(coverage::of(view, &plan(view, context, scope)?, &context.members, scope))
+}
+
+pub fn history(
+    view: &View,
+    context: &Context,
+    query: &PointsQuery,
+    step: Option<u64>,
+) -> Result<HistoryReport, QueryError> {
+    let whole = plan(view, context, &query.scope)?;
+    let seconds = whole.window.seconds();
+    let fitting = || STEP_CHOICES.into_iter().find(|step| seconds <= step * STEPS).unwrap_or(seconds);
+    let step = step.unwrap_or_else(fitting).max(1);
+    let rows = merge::rows(&whole.blocks, query, merge::Wanted::Nodes)?;
+    if seconds / step > MOST_STEPS || seconds / step * rows.len() as u64 > MOST_CELLS {
+        let advice = "choose a longer --step, or narrow the report with --filter or --node";
+        return Err(QueryError::Refused(format!(
+            "a history has at most {MOST_STEPS} steps and {MOST_CELLS} values; {advice}"
+        )));
+    }
+    let mut report = HistoryReport {
+        whole: PointsReport {
+            window: whole.window,
+            coverage: coverage::of(view, &whole, &context.members, &query.scope),
+            points: Vec::new(),
+        },
+        steps: Vec::new(),
+        series: BTreeMap::new(),
+        marks: context
+            .marks
+            .iter()
+            .filter(|(_, at)| (whole.window.from..=whole.window.to).contains(at))
+            .map(|(name, &at)| (name.clone(), at))
+            .collect(),
+    };
+    let (mut from, mut series) = (whole.window.from, vec![Vec::new(); rows.len()]);
+    while from < whole.window.to {
+        // A step grows where history is coarser than it.
+        let part = view.catalog.plan(Window { from, to: (from / step + 1).saturating_mul(step).min(whole.window.to) });
+        let present: HashSet<&str> =
+            part.blocks.iter().flat_map(|block| &block.index.nodes).map(|(node, _)| &*node.name).collect();
+        let found = merge::rows(&part.blocks, query, merge::Wanted::Figures)?;
+        let mut found: BTreeMap<_, _> =
+            found.into_iter().map(|merged| ((merged.row.series, merged.row.group), merged.row.figures)).collect();
+        for (merged, steps) in rows.iter().zip(&mut series) {
+            let was_measured = || merged.nodes.iter().any(|node| present.contains(&*node.name));
+            let figures = found.remove(&(merged.row.series.clone(), merged.row.group.clone()));
+            steps.push(figures.or_else(|| was_measured().then(Figures::default)));
+        }
+        report.steps.push(part.window);
+        from = part.window.to;
+    }
+    report.whole.points = rows.into_iter().map(|merged| merged.row).collect();
+    report.series = report.whole.points.iter().map(|row| (row.series.clone(), row.group.clone())).zip(series).collect();
+    Ok(report)
+}
+
+/// The window is cut to the time for which there can be data, so that rates are not watered down.
+fn plan(view: &View, context: &Context, scope: &Scope) -> Result<Plan, QueryError> {
+    let resolve = |moment: &Moment| match moment {
+        Moment::Ago(seconds) => Ok(view.sealed_until.saturating_sub(*seconds)),
+        Moment::At(second) => Ok(*second),
+        Moment::Mark(name) => context.marks.get(name).copied().ok_or_else(|| {
+            QueryError::Refused(format!("there is no mark named {name:?}; 'ubdiag cluster status' lists the marks"))
+        }),
+    };
+    let (from, to) = (resolve(&scope.from)?, resolve(&scope.to)?);
+    if from > to && scope.to != Moment::Ago(0) {
+        return Err(QueryError::Refused(format!("the window ends {} s before it begins", from - to)));
+    }
+    let to = to.min(view.sealed_until);
+    let from = from.max(view.catalog.span().map_or(to, |span| span.from)).min(to);
+    Ok(view.catalog.plan(Window { from, to }))
+}

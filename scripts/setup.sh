@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Installs what the tests, the linters or the benchmarks need and this machine lacks. Usage: setup.sh test|lint|bench
+set -euo pipefail
+
+# Each entry is a command or a file, and the Debian package that has it.
+common=(make:make g++:g++ cmake:cmake)
+case $1 in
+test) needs=("${common[@]}" clang++:clang pkg-config:pkg-config ip:iproute2 nft:nftables nm:binutils
+    unshare:util-linux mount:mount faketime:faketime) ;;
+lint) needs=(clang-format:clang-format shellcheck:shellcheck) ;;
+bench) needs=("${common[@]}" /usr/include/prometheus/histogram.h:prometheus-cpp-dev prometheus:prometheus python3:python3) ;;
+*) echo "usage: $0 test|lint|bench" >&2 && exit 1 ;;
+esac
+
+missing=()
+for need in "${needs[@]}"; do
+    [[ ${need%%:*} = /* && -e ${need%%:*} ]] || PATH=$PATH:/usr/sbin:/sbin command -v "${need%%:*}" >/dev/null || missing+=("${need##*:}")
+done
+[ ${#missing[@]} -gt 0 ] || exit 0
+if ! command -v apt-get >/dev/null; then
+    echo "Install what Debian calls ${missing[*]}, and run this again." >&2
+    exit 1
+fi
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+[ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}"
