@@ -13,5 +13,5 @@ fi
 cargo fmt --all --check
 clang-format --dry-run -Werror "${c_files[@]}"
 shellcheck .ci/run scripts/*.sh
-cargo clippy --locked --workspace --all-targets --features ubdiag/tracing -- -D warnings
+cargo clippy --locked --workspace --all-targets -- -D warnings
 cargo clippy --locked -p ubdiag --all-features -- -D warnings

@@ -5,4 +5,4 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh test
 make build
 # The end-to-end tests mostly wait for seconds to pass, so more run at once than there are cores.
-cargo test --locked --workspace --features ubdiag/tracing --no-fail-fast -- --test-threads=4 "$@"
+cargo test --locked --workspace --no-fail-fast -- --test-threads=4 "$@"

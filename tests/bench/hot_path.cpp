@@ -96,7 +96,7 @@ double Cold(Body body) {
     for (int pass = 0; pass < kPasses; ++pass) {
         for (size_t i = 0; i < other.size(); i += 64) ++other[i];
         const double before = Nanoseconds(CLOCK_MONOTONIC);
-        for (uint32_t i = 0; i < kPoints; ++i) body(static_cast<int>(pass * kPoints + i));
+        for (uint32_t i = 0; i < kPoints; ++i) body(pass * static_cast<int>(kPoints) + static_cast<int>(i));
         total += Nanoseconds(CLOCK_MONOTONIC) - before;
     }
     return total / (kPasses * kPoints);
@@ -105,17 +105,24 @@ double Cold(Body body) {
 // Three seconds, so that growth and the once-a-second check are in it. Preemption is too: see the floor beside it.
 template <class Body>
 void PrintWorst(const char* name, Body body) {
-    std::vector<double> slow;
-    double before = Nanoseconds(CLOCK_MONOTONIC);
-    int calls = 0;
-    for (const double end = before + 3e9; before < end; ++calls) {
-        body(calls);
+    double worst = 0, before = Nanoseconds(CLOCK_MONOTONIC);
+    const double end = before + 3e9;
+    for (int call = 0; before < end; ++call) {
+        body(call);
         const double after = Nanoseconds(CLOCK_MONOTONIC);
-        if (after - before > 30) slow.push_back(after - before);
-        before = slow.size() == slow.capacity() ? (slow.reserve(2 * slow.size() + 1), Nanoseconds(CLOCK_MONOTONIC)) : after;
+        worst = std::max(worst, after - before);
+        before = after;
     }
-    std::sort(slow.rbegin(), slow.rend());
-    std::printf("%s_p9999 %.0f\n%s_worst %.0f\n", name, slow.at(static_cast<size_t>(calls) / 10000), name, slow.at(0));
+    std::printf("%s_worst %.0f\n", name, worst);
+}
+
+// The first call after a second's pause is the one that looks at the control pages.
+double CheckingCall() {
+    for (const double end = Nanoseconds(CLOCK_MONOTONIC) + 1e9; Nanoseconds(CLOCK_MONOTONIC) < end;) {
+    }
+    const double before = Nanoseconds(CLOCK_MONOTONIC);
+    Section(PerfKey::P0);
+    return Nanoseconds(CLOCK_MONOTONIC) - before;
 }
 
 }  // namespace
@@ -155,6 +162,7 @@ int main(int, char** argv) {
 
     PrintWorst("section", shuffled);
     PrintWorst("two_reads", kTwoReads);
+    Compare({{"check", CheckingCall}}, 3);
     Compare({{"two_reads", [] { return PerCall(kTwoReads); }},
              {"section", [] { return PerCall(kSection); }},
              {"section_global", [&] { return PerCall(global); }},

@@ -28,12 +28,9 @@ pub fn parse(mut words: Vec<OsString>) -> Parsed {
         ));
     }
     let asks_for_help = words.is_empty() || words.iter().any(|word| word == "-h" || word == "--help");
-    let place = first_operand(&grammar, &words);
+    let place = first_operand(&grammar, &words).filter(|&place| grammar.find_subcommand(&words[place]).is_some());
     let is_implied = place.is_none();
     match place {
-        Some(place) if grammar.find_subcommand(&words[place]).is_none() => {
-            return misuse(&format!("Unknown argument: {}", words[place].display()), &mut grammar, &[]);
-        }
         // Options before a command that has commands of its own belong to the last of them.
         Some(place) if grammar.find_subcommand(&words[place]).is_some_and(|command| command.has_subcommands()) => {
             words.rotate_left(place)
@@ -54,7 +51,7 @@ pub fn parse(mut words: Vec<OsString>) -> Parsed {
         Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             Parsed::Misuse(error.to_string())
         }
-        Err(error) => misuse(&describe(&error, &grammar, &words), &mut grammar, &words),
+        Err(error) => misuse(&describe(&error, &grammar, &words), &mut grammar, if is_implied { &[] } else { &words }),
     }
 }
 

@@ -30,6 +30,11 @@ impl Machine {
         Ok(Self { log, position, state, published })
     }
 
+    #[cfg(test)]
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
     /// The state after all that the log knows to be committed, without running Raft.
     pub fn replay(mut self) -> io::Result<State> {
         let index = |id: Option<LogIdOf<Types>>| id.map_or(0, |id| id.index());

@@ -17,6 +17,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use openraft::alias::{SnapshotMetaOf, VoteOf};
 use openraft::async_runtime::WatchReceiver;
+use openraft::errors::{Fatal, RaftError};
 use openraft::raft::{AppendEntriesRequest, StreamAppendError, VoteRequest};
 use openraft::storage::Snapshot;
 use openraft::{BasicNode, ChangeMembers, Config, Instant as _, Raft, ReadPolicy, SnapshotPolicy};
@@ -188,9 +189,13 @@ impl Control {
         let (patience, edit) = match change {
             Change::Command(command) => {
                 self.state.borrow().check(&command).map_err(ChangeError::Refused)?;
-                let written = timeout(COMMIT, self.raft.client_write(command)).await.ok().and_then(Result::ok);
-                written.ok_or(ChangeError::Uncertain)?.data.map_err(ChangeError::Refused)?;
-                return Ok(self.state.borrow().revision);
+                return match timeout(COMMIT, self.raft.client_write(command)).await {
+                    Ok(Ok(written)) => {
+                        written.data.map(|()| self.state.borrow().revision).map_err(ChangeError::Refused)
+                    }
+                    Ok(Err(RaftError::Fatal(error))) => Err(ChangeError::NoQuorum(describe_failure(&error))),
+                    _ => Err(ChangeError::Uncertain),
+                };
             }
             Change::AddCoordinator { id, address } => {
                 let learner = timeout(CHANGE_MEMBERS, self.raft.add_learner(id, BasicNode::new(&address), false)).await;
@@ -259,10 +264,7 @@ impl Control {
 
     /// Raft stops for good when its database fails, as on a full disk.
     pub fn failure(&self) -> Option<String> {
-        let error = self.raft.metrics().borrow_watched().running_state.clone().err()?;
-        Some(format!(
-            "control state cannot change here until the cause is mended and the coordinator restarted: {error}"
-        ))
+        self.raft.metrics().borrow_watched().running_state.as_ref().err().map(describe_failure)
     }
 
     fn no_quorum(&self) -> ChangeError {
@@ -271,6 +273,10 @@ impl Control {
             || format!("changes need {} of the {count} coordinators; see 'ubdiag cluster status'", count / 2 + 1);
         ChangeError::NoQuorum(self.failure().unwrap_or_else(too_few))
     }
+}
+
+fn describe_failure(error: &Fatal<Types>) -> String {
+    format!("control state cannot change here until the cause is mended and the coordinator restarted: {error}")
 }
 
 #[cfg(test)]

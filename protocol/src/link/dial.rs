@@ -146,10 +146,10 @@ async fn diagnose(remote: SocketAddr) -> LinkError {
     }
 }
 
-/// Sends a packet of a QUIC version that is reserved for provoking a list of the real ones (RFC 9000, section 15).
+/// Sends a packet of no connection, which a coordinator answers with a stateless reset (RFC 9000, section 10.3).
 async fn probe(remote: SocketAddr, length: usize) -> Result<(), LinkError> {
-    let mut packet = vec![0; length];
-    packet[..6].copy_from_slice(&[0xc0, 0x1a, 0x2a, 0x3a, 0x4a, 8]);
+    const SHORT_HEADER: u8 = 0x40;
+    let mut packet = vec![SHORT_HEADER; length];
     let exchange = async {
         let socket = tokio::net::UdpSocket::bind(local_address_for(remote)).await?;
         socket.connect(remote).await?;

@@ -48,8 +48,9 @@ pub fn listen(socket: UdpSocket, config: ServerConfig, reset_secret: &[u8]) -> R
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, SERVER_BUFFER));
     let reset_key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, reset_secret);
     let mut endpoint_config = EndpointConfig::new(Arc::new(reset_key));
-    let id_key = u64::from_le_bytes(std::array::from_fn(|at| crate::trust::digest(reset_secret)[at]));
-    endpoint_config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+    // Any stray packet is then answered with a reset, which is smaller than it. Clients' MTU probes rely on that.
+    endpoint_config.cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)));
+    endpoint_config.min_reset_interval(Duration::ZERO);
     Endpoint::new(endpoint_config, Some(config), socket, Arc::new(quinn::TokioRuntime)).context("cannot start QUIC")
 }
 

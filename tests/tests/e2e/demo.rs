@@ -1,0 +1,78 @@
+use rustix::process::{Pid, Signal, kill_process};
+use ubdiag_tests::{Cluster, Host, Process, columns, wait_for, wait_until};
+
+/// A copy of the binary alone, so that its processes and files can be told from those of other tests.
+fn demo(host: &Host, words: &str) -> Process {
+    host.shell("mkdir -p tmp; test -e alone || cp $UBDIAG alone").success();
+    Process::spawn(host.command("./alone").args(words.split(' ')).env("TMPDIR", host.path("tmp")))
+}
+
+fn processes(host: &Host) -> Vec<std::path::PathBuf> {
+    let all = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    all.filter(|process| process.join("exe").read_link().is_ok_and(|exe| exe == host.path("alone"))).collect()
+}
+
+/// The prefix of the demo's regions, once its store is running.
+fn regions(host: &Host) -> String {
+    wait_for(12, || processes(host).len().min(12));
+    let environments =
+        processes(host).into_iter().flat_map(|process| std::fs::read(process.join("environ")).unwrap_or_default());
+    let text = String::from_utf8_lossy(&Vec::from_iter(environments)).into_owned();
+    text[text.find("ubdiag_demo_").unwrap()..][..20].to_owned()
+}
+
+#[track_caller]
+fn assert_nothing_is_left(host: &Host, regions: &str) {
+    let in_shm = std::fs::read_dir("/dev/shm")
+        .unwrap()
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(regions));
+    assert_eq!(
+        (processes(host).len(), std::fs::read_dir(host.path("tmp")).unwrap().count(), in_shm.count()),
+        (0, 0, 0)
+    );
+}
+
+#[test]
+fn the_demo_finds_its_fault_and_leaves_nothing_behind() {
+    let host = Host::local("here");
+    let (running, regions) = (demo(&host, "demo"), regions(&host));
+    let printed = running.finish().success();
+    let first_by_node =
+        printed.split("--by node").nth(1).unwrap().lines().find(|line| line.starts_with("    1 ")).unwrap();
+    assert!(
+        printed.contains("Nodes: 3 of 3 reporting")
+            && printed.contains("kv_master")
+            && first_by_node.contains("node-2"),
+        "{printed}"
+    );
+    assert_nothing_is_left(&host, &regions);
+
+    let (killed, regions) = (demo(&host, "demo --duration 1m"), self::regions(&host));
+    drop(killed);
+    wait_until(|| processes(&host).is_empty());
+    assert_nothing_is_left(&host, &regions);
+}
+
+#[test]
+fn a_kept_demo_answers_the_commands_that_it_suggests() {
+    let host = Host::local("here");
+    let printed = demo(&host, "demo --keep --duration 2m").finish().success();
+    let (regions, after) =
+        (regions(&host), |prefix| printed.lines().filter_map(move |line: &str| line.trim().strip_prefix(prefix)));
+    let cluster = Cluster { host: &host, file: after("export UBDIAG_CLUSTER=").next().unwrap().into() };
+    let alone = host.path("alone");
+    for words in after(alone.to_str().unwrap()) {
+        let limit = if words.contains("watch") { "--duration 1s" } else { "" };
+        assert!(
+            !host
+                .shell(&format!("UBDIAG_CLUSTER={} ./alone {words} {limit}", cluster.file.display()))
+                .success()
+                .is_empty()
+        );
+    }
+    assert_eq!(columns(&cluster.json("show --filter Store.Read"), &["nodes", "slowest_node"]), ["3 node-2"]);
+    kill_process(Pid::from_raw(after("kill ").next().unwrap().parse().unwrap()).unwrap(), Signal::TERM).unwrap();
+    wait_until(|| processes(&host).is_empty());
+    assert_nothing_is_left(&host, &regions);
+}

@@ -1,0 +1,15 @@
+//! The product as users run it: installed, with real programs, on real sockets.
+
+mod access;
+mod building;
+mod command_line;
+mod coordinators;
+mod demo;
+mod guest;
+mod hostile_files;
+mod measuring;
+mod mesh;
+mod nemesis;
+mod raw_agent;
+mod storage;
+mod users;
