@@ -62,6 +62,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     }
     let node = Arc::new(Node {
         hello: Hello::Agent { name: credentials.name.clone(), labels: options.labels, version: RELEASE.into() },
+        sockets: Arc::default(),
         clock: clock.clone(),
         live: subscription,
         host: Some(Host { credentials_path, backlog: spool.backlog(), responder }),

@@ -23,6 +23,8 @@ const SIGMA: f64 = 0.5;
 /// Distinct seconds that are encoded in advance and replayed.
 const RECORDINGS: usize = 61;
 const ENROLMENTS_AT_ONCE: usize = 64;
+/// A socket for each node would take gigabytes of buffers.
+const NODES_PER_SOCKET: usize = 20;
 
 /// The reference workload: 120 points, each called 100 times a second, with log-normal latencies.
 pub struct Workload {
@@ -83,13 +85,23 @@ pub async fn run(
     let (workload, run) = (Arc::new(Workload::reference()), fastrand::u16(..));
     let (turns, (running, enrolled)) =
         (Arc::new(Semaphore::new(ENROLMENTS_AT_ONCE)), (watch::Sender::new(true), watch::Sender::new(0)));
-    let mut nodes = JoinSet::new();
+    let (mut nodes, mut sockets) = (JoinSet::new(), Arc::default());
     for number in 0..count {
+        if number % NODES_PER_SOCKET == 0 {
+            sockets = Arc::<link::Sockets>::default();
+        }
         let mut labels = labels.clone();
         labels.entry("zone".into()).or_insert_with(|| ["a", "b"][number % 2].into());
         labels.entry("rack".into()).or_insert_with(|| format!("r{}", number / 40));
         let name = format!("load-{run:04x}-{number:04}");
-        let node = Simulated { token: token.clone(), name, labels, workload: workload.clone(), turns: turns.clone() };
+        let node = Simulated {
+            token: token.clone(),
+            name,
+            labels,
+            workload: workload.clone(),
+            turns: turns.clone(),
+            sockets: sockets.clone(),
+        };
         nodes.spawn(node.run(enrolled.clone(), running.subscribe()));
     }
     let whole_run = async {
@@ -115,6 +127,7 @@ struct Simulated {
     labels: Labels,
     workload: Arc<Workload>,
     turns: Arc<Semaphore>,
+    sockets: Arc<link::Sockets>,
 }
 
 impl Simulated {
@@ -133,6 +146,7 @@ impl Simulated {
         let hello = Hello::Agent { name: self.name, labels: self.labels, version: RELEASE.into() };
         let node = Arc::new(Node {
             hello,
+            sockets: self.sockets,
             credentials: watch::Sender::new(credentials),
             clock: clock.clone(),
             live: subscription,

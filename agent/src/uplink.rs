@@ -22,6 +22,7 @@ use crate::spool::{Backlog, Sealed};
 /// What the uplinks of one node share.
 pub struct Node {
     pub hello: Hello,
+    pub sockets: Arc<link::Sockets>,
     pub credentials: watch::Sender<Credentials>,
     pub clock: Arc<ClusterClock>,
     /// Subscribed to anew for each connection. When its sender is dropped, the uplinks flush and end.
@@ -59,7 +60,7 @@ async fn stay_connected(node: Arc<Node>, address: String) {
     let (mut failures, mut last_message) = (0, String::new());
     while !node.live.is_closed() {
         let credentials = node.credentials.borrow().clone();
-        let error = match link::dial(&address, &credentials, &node.hello).await {
+        let error = match link::dial_from(&node.sockets, &address, &credentials, &node.hello).await {
             Ok(session) => {
                 tracing::info!("connected to {address}");
                 (failures, last_message) = (0, String::new());
@@ -80,7 +81,7 @@ async fn stay_connected(node: Arc<Node>, address: String) {
 }
 
 async fn stream(node: &Node, session: Session) -> Result<(), LinkError> {
-    let Session { connection, welcome, time, outgoing, incoming, endpoint: _endpoint, .. } = session;
+    let Session { connection, welcome, time, outgoing, incoming, .. } = session;
     node.clock.offer(time);
     node.learn(&welcome.members, welcome.certificate.as_ref().map(|der| der.as_slice()));
     let spread_ms = watch::Sender::new(welcome.spread_ms);

@@ -1,7 +1,7 @@
 //! Checks an agent's batches and resolves their names.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 use ubdiag_protocol::batch::{Batch, NameSet, NamesId};
@@ -105,12 +105,23 @@ impl Quota {
         if std::mem::replace(&mut self.hour, hour) != hour {
             self.series.clear();
         }
-        let series =
-            if self.series.len() < SERIES_PER_NODE || self.series.contains(&series) { series } else { Series::other() };
-        self.series.get(&series).cloned().unwrap_or_else(|| {
-            let series = Arc::new(series);
-            self.series.insert(series.clone());
-            series
-        })
+        let has_room = self.series.len() < SERIES_PER_NODE || self.series.contains(&series);
+        let series = share(if has_room { series } else { Series::other() }, hour);
+        self.series.insert(series.clone());
+        series
     }
+}
+
+/// Nodes with the same points share one copy of the names, which then stays in the cache and hashes by its address.
+fn share(series: Series, hour: u64) -> Arc<Series> {
+    static SHARED: LazyLock<Mutex<Quota>> = LazyLock::new(Mutex::default);
+    let mut shared = SHARED.lock();
+    if std::mem::replace(&mut shared.hour, hour) != hour {
+        shared.series.clear();
+    }
+    shared.series.get(&series).cloned().unwrap_or_else(|| {
+        let series = Arc::new(series);
+        shared.series.insert(series.clone());
+        series
+    })
 }

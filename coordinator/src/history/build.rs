@@ -51,18 +51,24 @@ pub fn from_batches(draft: &mut Draft, batches: &[Accepted]) {
     }
     let second = batches[0].second();
     let mut builder = Builder::new(draft, roster, 0, Window { from: second, to: second + 1 }, Vec::new());
-    let mut by_series = HashMap::<&Series, Vec<SourceRow>>::new();
+    let mut by_address = foldhash::HashMap::<*const Series, (&Series, Vec<SourceRow>)>::default();
     for batch in batches {
         for rows in batch.rows.chunk_by(|a, b| a.pid == b.pid) {
             let source = builder.source(&batch.node, rows[0].pid);
             for AcceptedRow { series, timed, row, .. } in rows {
                 let row =
                     SourceRow { source, level: row.level(), counts: row.counts(*timed), histogram: &row.histogram };
-                by_series.entry(series).or_default().push(row);
+                by_address.entry(Arc::as_ptr(series)).or_insert_with(|| (series, Vec::new())).1.push(row);
             }
         }
     }
-    for (series, mut rows) in BTreeMap::from_iter(by_series) {
+    let mut by_series = BTreeMap::<&Series, Vec<SourceRow>>::new();
+    for (series, mut rows) in by_address.into_values() {
+        let known = by_series.entry(series).or_default();
+        rows.append(known);
+        *known = rows;
+    }
+    for (series, mut rows) in by_series {
         builder.add(series.clone(), &mut rows).expect("ingest has checked the histograms");
     }
     builder.finish();

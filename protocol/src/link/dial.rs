@@ -23,7 +23,6 @@ const HEAD_START: Duration = Duration::from_millis(150);
 /// A connection that has been welcomed.
 pub struct Session {
     pub address: String,
-    pub endpoint: Endpoint,
     pub connection: Connection,
     pub welcome: Welcome,
     /// Cluster time, as far as the greeting tells it.
@@ -32,14 +31,28 @@ pub struct Session {
     pub incoming: FrameReader,
 }
 
+/// Sockets for IPv4 and IPv6, made when first needed. Each has megabytes of buffers, so connections share them.
+#[derive(Default)]
+pub struct Sockets([tokio::sync::OnceCell<Endpoint>; 2]);
+
+/// On a socket of its own.
 pub async fn dial(address: &str, credentials: &Credentials, hello: &Hello) -> Result<Session, LinkError> {
+    dial_from(&Sockets::default(), address, credentials, hello).await
+}
+
+pub async fn dial_from(
+    sockets: &Sockets,
+    address: &str,
+    credentials: &Credentials,
+    hello: &Hello,
+) -> Result<Session, LinkError> {
     let remotes =
         resolve(address).await.map_err(|error| LinkError::other(format!("cannot resolve the name: {error}")))?;
     let mut failure = LinkError::NoAnswer;
     for remote in remotes {
-        match connect(remote, credentials).await {
-            Ok((endpoint, connection)) => {
-                let greeted = timeout(WELCOME_TIMEOUT, greet(address, endpoint, connection, hello)).await;
+        match connect(sockets, remote, credentials).await {
+            Ok(connection) => {
+                let greeted = timeout(WELCOME_TIMEOUT, greet(address, connection, hello)).await;
                 return greeted.map_err(|_| LinkError::TimedOut)?;
             }
             Err(error) => failure = error,
@@ -107,31 +120,32 @@ pub fn retry_delay(failures: u32, was_refused: bool) -> Duration {
     Duration::from_millis(fastrand::u64(longest_ms / 4..longest_ms))
 }
 
-async fn connect(remote: SocketAddr, credentials: &Credentials) -> Result<(Endpoint, Connection), LinkError> {
-    let endpoint = Endpoint::client(local_address_for(remote)).map_err(LinkError::other)?;
+async fn connect(sockets: &Sockets, remote: SocketAddr, credentials: &Credentials) -> Result<Connection, LinkError> {
+    let open = async || Endpoint::client(local_address_for(remote));
+    let endpoint = sockets.0[usize::from(remote.is_ipv6())].get_or_try_init(open).await.map_err(LinkError::other)?;
     let config = client_config(credentials).map_err(LinkError::other)?;
     let mut connecting = endpoint.connect_with(config, remote, SERVER_NAME).map_err(LinkError::other)?;
     let quickly = Duration::from_millis(100);
     if let Ok(connected) = timeout(quickly, &mut connecting).await {
-        return Ok((endpoint, connected?));
+        return Ok(connected?);
     }
     tokio::select! {
         connected = timeout(HANDSHAKE_TIMEOUT, &mut connecting) => match connected {
-            Ok(connected) => Ok((endpoint, connected?)),
+            Ok(connected) => Ok(connected?),
             Err(_) => Err(diagnose(remote).await),
         },
         Err(LinkError::NotListening) = probe(remote, SMALL_PROBE) => Err(LinkError::NotListening),
     }
 }
 
-async fn greet(address: &str, endpoint: Endpoint, connection: Connection, hello: &Hello) -> Result<Session, LinkError> {
+async fn greet(address: &str, connection: Connection, hello: &Hello) -> Result<Session, LinkError> {
     let (mut outgoing, incoming) = connection.open_bi().await?;
     let sent_ns = monotonic_ns();
     frames::send(&mut outgoing, hello).await?;
     let mut incoming = FrameReader::new(incoming);
     let welcome: Welcome = incoming.next(Limit::Report).await?;
     let time = Estimator::default().observe(sent_ns, welcome.time, monotonic_ns());
-    Ok(Session { address: address.to_owned(), endpoint, connection, welcome, time, outgoing, incoming })
+    Ok(Session { address: address.to_owned(), connection, welcome, time, outgoing, incoming })
 }
 
 const SMALL_PROBE: usize = 64;

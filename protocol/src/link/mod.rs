@@ -6,7 +6,7 @@ mod error;
 mod frames;
 mod tls;
 
-pub use dial::{Session, dial, dial_any, enrol, enrol_patiently, hang_up, retry_delay};
+pub use dial::{Session, Sockets, dial, dial_any, dial_from, enrol, enrol_patiently, hang_up, retry_delay};
 pub use endpoint::{listen, resolve, server_config, with_default_port};
 pub use error::{LinkError, Refusal};
 pub use frames::{FrameReader, call, send, send_last};

@@ -18,7 +18,10 @@ const ALPN: &[u8] = b"ubdiag";
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(CryptoProvider {
+        kx_groups: vec![rustls::crypto::ring::kx_group::X25519],
+        ..rustls::crypto::ring::default_provider()
+    })
 }
 
 pub(super) fn client(credentials: &Credentials) -> Result<rustls::ClientConfig> {

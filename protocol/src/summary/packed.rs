@@ -15,6 +15,8 @@ use super::Histogram;
 const HEADER_BITS: usize = 34;
 /// What one unaligned 64-bit load is sure to hold.
 const WIDEST: u32 = 56;
+/// Enough for a usual second in one go, and little enough to clear quickly.
+const ONES_AT_ONCE: usize = 184;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("malformed histogram")]
@@ -41,62 +43,139 @@ pub fn pack(histogram: &Histogram, out: &mut Vec<u8>) {
     let (gaps, extra_calls) = (last + 1 - first - used, calls - used as u128);
     let gap_width = (gaps / used).max(1).ilog2();
     let count_width = ((extra_calls / used as u128) as u64).max(1).ilog2().min(WIDEST);
-    let mut low_at = HEADER_BITS;
     let mut high_at = HEADER_BITS + used * (gap_width + count_width) as usize;
     let most_bits = high_at + 2 * used + (gaps >> gap_width) + (extra_calls >> count_width) as usize;
     let start = out.len();
     out.resize(start + most_bits / 8 + 16, 0);
     let bytes = &mut out[start..];
-    put(bytes, 0, (used | first << 12) as u64 | u64::from(gap_width) << 24 | u64::from(count_width) << 28);
-    let mut next = first;
+    // The low parts are written whole words at a time, over what follows them, so they go first.
+    let mut low = BitWriter::default();
+    low.put(
+        bytes,
+        (used | first << 12) as u64 | u64::from(gap_width) << 24 | u64::from(count_width) << 28,
+        HEADER_BITS as u32,
+    );
+    if gap_width + count_width > 0 {
+        for_each_pair(histogram, &masks, first, |gap, extra| {
+            low.put(bytes, gap, gap_width);
+            low.put(bytes, extra, count_width);
+        });
+    }
+    let (mut word_at, mut word) = (high_at / 64, get(bytes, high_at / 64 * 64));
+    for_each_pair(histogram, &masks, first, |gap, extra| {
+        for zeros in [gap >> gap_width, extra >> count_width] {
+            high_at += zeros as usize;
+            word = std::hint::select_unpredictable(high_at / 64 == word_at, word, 0) | 1 << (high_at % 64);
+            word_at = high_at / 64;
+            bytes[word_at * 8..][..8].copy_from_slice(&word.to_le_bytes());
+            high_at += 1;
+        }
+    });
+    out.truncate(start + high_at.div_ceil(8));
+}
+
+/// For each bucket in `masks`: the empty buckets before it, and its count less one.
+#[inline(always)]
+fn for_each_pair(histogram: &Histogram, masks: &[u64], mut next: usize, mut visit: impl FnMut(u64, u64)) {
     for (octave, counts) in histogram.octaves() {
         let mut mask = masks[octave];
         while mask != 0 {
             let bit = mask.trailing_zeros() as usize;
             mask &= mask - 1;
-            let bucket = octave * PER_OCTAVE + bit;
-            for (number, width) in [((bucket - next) as u64, gap_width), (counts[bit] - 1, count_width)] {
-                if width != 0 {
-                    put(bytes, low_at, number & ((1 << width) - 1));
-                    low_at += width as usize;
-                }
-                high_at += (number >> width) as usize;
-                bytes[high_at / 8] |= 1 << (high_at % 8);
-                high_at += 1;
-            }
-            next = bucket + 1;
+            visit((octave * PER_OCTAVE + bit - next) as u64, counts[bit] - 1);
+            next = octave * PER_OCTAVE + bit + 1;
         }
     }
-    out.truncate(start + high_at.div_ceil(8));
+}
+
+/// Keeps the unfinished byte in a register. Reading it back from memory would wait for the store before.
+#[derive(Default)]
+struct BitWriter {
+    byte_at: usize,
+    pending: u64,
+    pending_bits: u32,
+}
+
+impl BitWriter {
+    /// Writes the low `width` bits of `value`, and up to 8 bytes of zeros after them.
+    #[inline(always)]
+    fn put(&mut self, bytes: &mut [u8], value: u64, width: u32) {
+        let (word, bits) =
+            (self.pending | (value & ((1 << width) - 1)) << self.pending_bits, self.pending_bits + width);
+        bytes[self.byte_at..][..8].copy_from_slice(&word.to_le_bytes());
+        *self =
+            Self { byte_at: self.byte_at + bits as usize / 8, pending: word >> (bits / 8 * 8), pending_bits: bits % 8 };
+    }
 }
 
 /// Calls `visit` with each bucket that is not empty and its count, in order. Any bytes are safe to pass.
 #[inline]
-pub fn unpack(bytes: &[u8], mut visit: impl FnMut(usize, u64)) -> Result<(), Malformed> {
+pub fn unpack(bytes: &[u8], visit: impl FnMut(usize, u64)) -> Result<(), Malformed> {
     if bytes.is_empty() {
         return Ok(());
     }
     let header = get(bytes, 0);
+    // The widths of a second or ten of calls get code of their own, in which the shifts are constants.
+    match ((header >> 24 & 15) as u32, (header >> 28 & 63) as u32) {
+        (0, 0) => unpack_with(bytes, 0, 0, visit),
+        (1, 0) => unpack_with(bytes, 1, 0, visit),
+        (2, 0) => unpack_with(bytes, 2, 0, visit),
+        (0, count_width @ ..=WIDEST) => unpack_with(bytes, 0, count_width, visit),
+        (gap_width, count_width @ ..=WIDEST) => unpack_with(bytes, gap_width, count_width, visit),
+        _ => Err(Malformed),
+    }
+}
+
+#[inline(always)]
+fn unpack_with(
+    bytes: &[u8],
+    gap_width: u32,
+    count_width: u32,
+    mut visit: impl FnMut(usize, u64),
+) -> Result<(), Malformed> {
+    let (header, width) = (get(bytes, 0), gap_width + count_width);
     let (used, mut next) = ((header & 0xfff) as usize, (header >> 12 & 0xfff) as usize);
-    let (gap_width, count_width) = ((header >> 24 & 15) as u32, (header >> 28 & 63) as u32);
-    if used == 0 || count_width > WIDEST {
-        return Err(Malformed);
-    }
-    let mut low_at = HEADER_BITS;
-    let mut high = Unary::at(bytes, HEADER_BITS + used * (gap_width + count_width) as usize);
-    for _ in 0..used {
-        let gap = high.next()? << gap_width | get(bytes, low_at) & ((1 << gap_width) - 1);
-        low_at += gap_width as usize;
-        let extra = high.next()? << count_width | get(bytes, low_at) & ((1 << count_width) - 1);
-        low_at += count_width as usize;
-        let bucket = next + gap as usize;
-        if bucket >= ubdiag_buckets::COUNT {
-            return Err(Malformed);
+    let (mut low_at, high_at) = (HEADER_BITS, HEADER_BITS + used * width as usize);
+    let (&first, mut rest) = bytes.get(high_at / 8..).and_then(<[u8]>::split_first).ok_or(Malformed)?;
+    // The set bits that end the unary numbers are found byte by byte through a table, so that no branch depends on
+    // the data. Their positions wrap at 16 bits, which is more than any run of zeros that `pack` writes.
+    let (mut ends, mut base) = ([0_u16; ONES_AT_ONCE + 8], [0_u16; 8]);
+    let mut find_ends = |byte: u8, ends: &mut [u16]| {
+        let (places, count) = &SET_BITS[usize::from(byte)];
+        ends[..8].copy_from_slice(&std::array::from_fn::<_, 8, _>(|at| base[at].wrapping_add(places[at])));
+        base = base.map(|position| position.wrapping_add(8));
+        usize::from(*count)
+    };
+    let (mut found, mut start, mut seen) = (find_ends(first & 0xff << (high_at % 8), &mut ends), high_at as u16 % 8, 0);
+    loop {
+        while found <= ONES_AT_ONCE
+            && let Some(&byte) = rest.split_off_first()
+        {
+            found += find_ends(byte, &mut ends[found..]);
         }
-        visit(bucket, extra.saturating_add(1));
-        next = bucket + 1;
+        let (pairs, odd) = ends[..found].as_chunks();
+        // As many buckets as one load has low parts for.
+        for pairs in pairs.chunks(WIDEST.checked_div(width).map_or(usize::MAX, |count| count.max(1) as usize)) {
+            let mut low = get(bytes, low_at);
+            for &[gap_end, count_end] in pairs {
+                let bucket = next
+                    + (usize::from(gap_end.wrapping_sub(start)) << gap_width | low as usize & ((1 << gap_width) - 1));
+                low = if width <= WIDEST { low >> gap_width } else { get(bytes, low_at + gap_width as usize) };
+                let count_high = u64::from(count_end.wrapping_sub(gap_end).wrapping_sub(1));
+                if bucket >= ubdiag_buckets::COUNT {
+                    return Err(Malformed);
+                }
+                visit(bucket, (count_high << count_width | low & ((1 << count_width) - 1)).wrapping_add(1));
+                (next, start, low) = (bucket + 1, count_end.wrapping_add(1), low >> count_width);
+            }
+            low_at += pairs.len() * width as usize;
+        }
+        seen += pairs.len();
+        if rest.is_empty() {
+            return if seen == used && odd.is_empty() && bytes.last() != Some(&0) { Ok(()) } else { Err(Malformed) };
+        }
+        (ends[0], found) = (ends[found - 1], odd.len());
     }
-    if high.word == 0 && high.position.div_ceil(8) == bytes.len() { Ok(()) } else { Err(Malformed) }
 }
 
 /// Adds packed counts to `histogram`.
@@ -104,34 +183,17 @@ pub fn unpack_into(bytes: &[u8], histogram: &mut Histogram) -> Result<(), Malfor
     unpack(bytes, |bucket, count| histogram.add(bucket, count))
 }
 
-/// Reads runs of zeros, each ended by a one.
-struct Unary<'a> {
-    bytes: &'a [u8],
-    /// The ones not yet read among the [`WIDEST`] bits from `word_at`.
-    word: u64,
-    word_at: usize,
-    position: usize,
-}
-
-impl<'a> Unary<'a> {
-    fn at(bytes: &'a [u8], position: usize) -> Self {
-        Self { bytes, word: get(bytes, position) & ((1 << WIDEST) - 1), word_at: position, position }
+/// For each byte, the places of its set bits and their number.
+static SET_BITS: [([u16; 8], u8); 256] = {
+    let (mut table, mut at) = ([([0; 8], 0); 256], 0);
+    while at < 256 * 8 {
+        let (places, count) = &mut table[at / 8];
+        places[*count as usize] = at as u16 % 8;
+        *count += ((at / 8) >> (at % 8) & 1) as u8;
+        at += 1;
     }
-
-    #[inline(always)]
-    fn next(&mut self) -> Result<u64, Malformed> {
-        while self.word == 0 {
-            self.word_at += WIDEST as usize;
-            if self.word_at / 8 >= self.bytes.len() {
-                return Err(Malformed);
-            }
-            self.word = get(self.bytes, self.word_at) & ((1 << WIDEST) - 1);
-        }
-        let one = self.word_at + self.word.trailing_zeros() as usize;
-        self.word &= self.word - 1;
-        Ok((one - std::mem::replace(&mut self.position, one + 1)) as u64)
-    }
-}
+    table
+};
 
 /// At least [`WIDEST`] bits from `bit` on. Bits past the end read as zero.
 #[inline(always)]
@@ -142,12 +204,6 @@ fn get(bytes: &[u8], bit: usize) -> u64 {
         None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
     };
     word >> (bit % 8)
-}
-
-#[inline(always)]
-fn put(bytes: &mut [u8], bit: usize, value: u64) {
-    let word = get(bytes, bit / 8 * 8) | value << (bit % 8);
-    bytes[bit / 8..][..8].copy_from_slice(&word.to_le_bytes());
 }
 
 impl Serialize for Histogram {
