@@ -48,7 +48,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         identity = identify(&options, &credentials_path) => identity?,
         () = &mut stop => return Ok(()),
     };
-    let (spool, recovered) = Spool::open(&options.data_dir.join("spool"), options.spool_bytes)?;
+    let (spool, mut recovered) = Spool::open(&options.data_dir.join("spool"), options.spool_bytes)?;
+    recovered.ledgers.take_if(|_| presence.is_spool_behind());
     let saved_time = || recovered.clock.as_ref().map_or_else(Estimate::from_wall_clock, SavedClock::restore);
     let clock = Arc::new(ClusterClock::new(time.unwrap_or_else(saved_time)));
     let (live, subscription) = broadcast::channel(LIVE_BATCHES);
@@ -61,7 +62,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         collector.collect().context("cannot read /dev/shm")?;
     }
     let node = Arc::new(Node {
-        hello: Hello::Agent { name: credentials.name.clone(), labels: options.labels, version: RELEASE.into() },
+        hello: Hello::Agent { name: credentials.name.clone(), labels: options.labels.clone(), version: RELEASE.into() },
         sockets: Arc::default(),
         clock: clock.clone(),
         live: subscription,
@@ -74,7 +75,12 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         tracing::error!("{error:#}");
     }
     sealer.presence.maintain()?;
-    tracing::info!("node {} is collecting from /{}", node.credentials.borrow().name, options.region.name());
+    tracing::info!(
+        "node {} is collecting from /{}, with the labels {:?}",
+        node.credentials.borrow().name,
+        options.region.name(),
+        options.labels
+    );
 
     let uplinks = tokio::spawn(uplink::run(node));
     let (keep_sealing, stopped) = mpsc::channel();
@@ -91,6 +97,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
 /// The node's credentials, and cluster time if a coordinator had to be asked for them.
 async fn identify(options: &Options, path: &Path) -> Result<(Credentials, Option<Estimate>)> {
     let stored = Credentials::load(path)?;
+    ensure!(stored.as_ref().is_none_or(|stored| stored.role == Role::Agent), "{} is not an agent's", path.display());
     if let Some(token) = &options.token {
         ensure!(
             token.role == Role::Agent,

@@ -60,8 +60,15 @@ impl Workload {
 
     fn batch(&self, incarnation: u64, sequence: u64, second: u64) -> Sealed {
         let parts = self.seconds[incarnation.wrapping_add(sequence) as usize % RECORDINGS].clone();
-        let batch =
-            Batch { incarnation, sequence, second, monotonic_ns: monotonic_ns(), seconds: 1, lost_calls: 0, parts };
+        let batch = Batch {
+            incarnation,
+            sequence,
+            second,
+            monotonic_ns: monotonic_ns(),
+            seconds: 1,
+            parts,
+            ..Batch::default()
+        };
         Sealed { batch, names: self.names.iter().map(|(_, set)| set.clone()).collect(), ..Sealed::default() }
     }
 }

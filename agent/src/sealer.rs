@@ -57,13 +57,20 @@ impl Sealer {
     }
 
     pub fn checkpoint(&mut self) -> Result<()> {
-        self.spool.begin_file(self.collector.ledgers(), self.numbering.last_second, Some(SavedClock::of(&self.clock)))
+        self.spool.begin_file(
+            self.collector.ledgers(),
+            self.numbering.last_second,
+            Some(SavedClock::of(&self.clock)),
+        )?;
+        self.presence.set_spool_behind(false);
+        Ok(())
     }
 
     fn seal(&mut self, second: u64) -> Result<()> {
         let mut outcome = self.presence.maintain();
         for sealed in self.numbering.batches(self.collector.collect()?, second) {
-            outcome = outcome.and(self.spool.append(&sealed));
+            // A node with a failing disk must still be heard. The mark keeps a restart from repeating the calls.
+            outcome = outcome.and(self.spool.append(&sealed).inspect_err(|_| self.presence.set_spool_behind(true)));
             // With no uplink up, the batch waits in the spool.
             let _ = self.live.send(Arc::new(sealed));
         }
@@ -81,7 +88,7 @@ impl Numbering {
     fn batches(&mut self, changes: Changes, second: u64) -> Vec<Sealed> {
         let seconds = self.last_second.replace(second).map_or(1, |last| second.saturating_sub(last));
         let (mut batches, mut bytes) = (vec![self.empty(second)], 0);
-        batches[0].batch.seconds = seconds.try_into().unwrap_or(u32::MAX);
+        batches[0].batch.is_partial = changes.is_partial;
         batches[0].batch.lost_calls = changes.losses.iter().fold(0, |sum, (_, calls)| sum.saturating_add(*calls));
         batches[0].origins.losses = changes.losses;
         for change in changes.parts {
@@ -96,6 +103,7 @@ impl Numbering {
             batches[last].names.push(change.names);
             batches[last].origins.parts.push(change.origin);
         }
+        batches.last_mut().into_iter().for_each(|last| last.batch.seconds = seconds.try_into().unwrap_or(u32::MAX));
         batches
     }
 

@@ -2,16 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{Notify, broadcast, watch};
 use tokio::task::JoinSet;
 use ubdiag_protocol::batch::{NameSet, NamesId, Receipts};
 use ubdiag_protocol::clock::{ClusterClock, Estimator, monotonic_ns, wall_ns};
 use ubdiag_protocol::codec::{self, Limit};
-use ubdiag_protocol::link::{self, FrameReader, LinkError, SendStream, Session};
+use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError, SendStream, Session};
 use ubdiag_protocol::message::{Downstream, Hello, Upstream};
 use ubdiag_protocol::report::NodeClock;
 use ubdiag_protocol::trust::{Credentials, Members};
@@ -71,7 +72,7 @@ async fn stay_connected(node: Arc<Node>, address: String) {
             }
             Err(error) => error,
         };
-        if last_message != error.to_string() {
+        if last_message != error.to_string() && !node.live.is_closed() {
             last_message = error.to_string();
             tracing::warn!("coordinator {address}: {last_message}");
         }
@@ -84,27 +85,20 @@ async fn stream(node: &Node, session: Session) -> Result<(), LinkError> {
     let Session { connection, welcome, time, outgoing, incoming, .. } = session;
     node.clock.offer(time);
     node.learn(&welcome.members, welcome.certificate.as_ref().map(|der| der.as_slice()));
-    let spread_ms = watch::Sender::new(welcome.spread_ms);
-    let sender = Sender { outgoing, held: welcome.held, known_names: HashSet::new() };
+    // Subscribed before the spool is looked at, so that no batch falls between the two.
+    let live = node.live.resubscribe();
+    let delivery = Delivery {
+        node,
+        held: Mutex::new(welcome.held),
+        has_fallen_behind: Notify::new(),
+        spread_ms: AtomicU32::new(welcome.spread_ms),
+    };
     tokio::select! {
-        sent = sender.run(node, &spread_ms) => sent,
-        received = receive(node, incoming, &spread_ms) => received,
+        biased;
+        received = delivery.receive(incoming) => received,
+        sent = delivery.send_live(outgoing, live) => sent,
+        sent = delivery.send_backlog(&connection) => sent,
         served = requests::serve(&connection, node.host.as_ref().map(|host| &host.responder)) => served,
-    }
-}
-
-async fn receive(node: &Node, mut incoming: FrameReader, spread: &watch::Sender<u32>) -> Result<(), LinkError> {
-    let mut estimator = Estimator::default();
-    loop {
-        match incoming.next(Limit::Request).await? {
-            Downstream::Pong { sent_ns, time, spread_ms } => {
-                node.clock.offer(estimator.observe(sent_ns, time, monotonic_ns()));
-                spread.send_replace(spread_ms);
-            }
-            Downstream::Update { members, certificate } => {
-                node.learn(&members, certificate.as_ref().map(|der| der.as_slice()))
-            }
-        }
     }
 }
 
@@ -130,61 +124,93 @@ impl Node {
     }
 }
 
-struct Sender {
-    outgoing: SendStream,
+/// Live batches and the backlog have a stream each, so that no backlog can delay a live batch.
+struct Delivery<'a> {
+    node: &'a Node,
     /// What the coordinator has, or is about to get.
-    held: Receipts,
-    known_names: HashSet<NamesId>,
+    held: Mutex<Receipts>,
+    has_fallen_behind: Notify,
+    spread_ms: AtomicU32,
 }
 
-impl Sender {
-    /// Live batches go first. The backlog fills the time between them, newest first.
-    async fn run(mut self, node: &Node, spread_ms: &watch::Sender<u32>) -> Result<(), LinkError> {
-        let (mut live, share) = (node.live.resubscribe(), fastrand::f32());
-        let (mut backlog, mut may_be_behind) = (Vec::new(), true);
-        self.ping(node).await?;
+impl Delivery<'_> {
+    async fn send_live(
+        &self,
+        outgoing: SendStream,
+        mut live: broadcast::Receiver<Arc<Sealed>>,
+    ) -> Result<(), LinkError> {
+        let (mut stream, share, mut last_second) = (BatchStream::new(outgoing), fastrand::f32(), None);
+        self.ping(&mut stream.outgoing).await?;
         loop {
-            let received = tokio::select! {
-                biased;
-                received = live.recv() => received,
-                () = std::future::ready(()), if may_be_behind => {
-                    match backlog.pop() {
-                        Some(sealed) => self.send(&sealed).await?,
-                        None => match node.host.as_ref().and_then(|host| host.backlog.take_missing(&mut self.held)) {
-                            Some(batches) => backlog = batches,
-                            None => may_be_behind = false,
-                        },
-                    }
-                    tokio::task::yield_now().await;
-                    continue;
-                }
-            };
-            match received {
+            match live.recv().await {
                 Ok(sealed) => {
                     let batch = &sealed.batch;
-                    if batch.seconds > 0 {
-                        let delay_ms = (*spread_ms.borrow() as f32 * share) as u64;
+                    self.held().insert(batch.incarnation, batch.sequence..batch.sequence + 1);
+                    if last_second.replace(batch.second) != Some(batch.second) {
+                        let delay_ms = (self.spread_ms.load(Relaxed) as f32 * share) as u64;
                         if delay_ms > 0 && live.is_empty() {
                             tokio::time::sleep(Duration::from_millis(delay_ms)).await;
                         }
-                        self.ping(node).await?;
+                        self.ping(&mut stream.outgoing).await?;
                     }
-                    if !self.held.contains(batch.incarnation, batch.sequence) {
-                        self.held.insert(batch.incarnation, batch.sequence..batch.sequence + 1);
-                        self.send(&sealed).await?;
-                    }
+                    stream.send(&sealed).await?;
                 }
-                Err(RecvError::Lagged(_)) => may_be_behind = true,
-                Err(RecvError::Closed) => {
-                    self.outgoing.finish().map_err(LinkError::other)?;
-                    return self.outgoing.stopped().await.map(drop).map_err(LinkError::other);
+                Err(RecvError::Lagged(_)) => self.has_fallen_behind.notify_one(),
+                Err(RecvError::Closed) => return stream.finish().await,
+            }
+        }
+    }
+
+    /// Newest first. The coordinator takes an open stream to mean that there is more to come.
+    async fn send_backlog(&self, connection: &Connection) -> Result<(), LinkError> {
+        let next_file = || self.node.host.as_ref()?.backlog.take_missing(&mut self.held());
+        loop {
+            let mut missing = std::iter::from_fn(next_file).flat_map(|batches| batches.into_iter().rev()).peekable();
+            if missing.peek().is_some() {
+                let mut stream = BatchStream::new(connection.open_uni().await?);
+                stream.outgoing.set_priority(-1).map_err(LinkError::other)?;
+                for sealed in missing {
+                    stream.send(&sealed).await?;
+                    tokio::task::yield_now().await;
+                }
+                stream.finish().await?;
+            }
+            self.has_fallen_behind.notified().await;
+        }
+    }
+
+    async fn receive(&self, mut incoming: FrameReader) -> Result<(), LinkError> {
+        let mut estimator = Estimator::default();
+        loop {
+            match incoming.next(Limit::Request).await? {
+                Downstream::Pong { sent_ns, time, spread_ms } => {
+                    self.node.clock.offer(estimator.observe(sent_ns, time, monotonic_ns()));
+                    self.spread_ms.store(spread_ms, Relaxed);
+                }
+                Downstream::Update { members, certificate } => {
+                    self.node.learn(&members, certificate.as_ref().map(|der| der.as_slice()))
                 }
             }
         }
     }
 
-    async fn ping(&mut self, node: &Node) -> Result<(), LinkError> {
-        link::send(&mut self.outgoing, &Upstream::Ping { clock: node.describe_clock(), sent_ns: monotonic_ns() }).await
+    async fn ping(&self, outgoing: &mut SendStream) -> Result<(), LinkError> {
+        link::send(outgoing, &Upstream::Ping { clock: self.node.describe_clock(), sent_ns: monotonic_ns() }).await
+    }
+
+    fn held(&self) -> MutexGuard<'_, Receipts> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct BatchStream {
+    outgoing: SendStream,
+    known_names: HashSet<NamesId>,
+}
+
+impl BatchStream {
+    fn new(outgoing: SendStream) -> Self {
+        Self { outgoing, known_names: HashSet::new() }
     }
 
     async fn send(&mut self, sealed: &Sealed) -> Result<(), LinkError> {
@@ -199,5 +225,11 @@ impl Sender {
         }
         codec::frame_into(&Upstream::Batch(sealed.batch.clone()), &mut bytes);
         Ok(self.outgoing.write_chunk(bytes.into()).await?)
+    }
+
+    /// Returns once all has arrived.
+    async fn finish(mut self) -> Result<(), LinkError> {
+        self.outgoing.finish().map_err(LinkError::other)?;
+        self.outgoing.stopped().await.map(drop).map_err(LinkError::other)
     }
 }

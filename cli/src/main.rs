@@ -18,7 +18,10 @@ fn main() -> ExitCode {
     let outcome = match args::parse(std::env::args_os().skip(1).collect()) {
         Parsed::Run(command) => run(*command),
         Parsed::Version(text) => render::print(&text),
-        Parsed::Help(text) => Ok(render::print_to_stderr(&text)),
+        Parsed::Help(text) => {
+            render::print_to_stderr(&text);
+            Ok(())
+        }
         Parsed::Misuse(text) => {
             render::print_to_stderr(&text);
             return ExitCode::FAILURE;

@@ -2,6 +2,7 @@
 
 mod chores;
 mod copy;
+mod recovery;
 
 use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
@@ -34,9 +35,9 @@ pub struct Options {
     pub advertise: Option<String>,
     pub token: Option<Token>,
     pub history_bytes: u64,
-    /// Makes this coordinator the only member of the cluster that its data directory describes.
+    /// Only prepares this coordinator to be the sole member of the cluster that its data directory describes.
     pub recover: bool,
-    /// Enrols a new admin, for when all operators' files are lost.
+    /// Writes a usable admin file, for when all operators' files are lost.
     pub new_admin: bool,
 }
 
@@ -46,6 +47,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let _claim = files::claim_directory(directory)?;
     let listen = link::with_default_port(&options.listen);
     let socket = UdpSocket::bind(&listen).with_context(|| format!("cannot listen on {listen}"))?;
+    if options.recover {
+        let address = options
+            .advertise
+            .as_deref()
+            .map(link::with_default_port)
+            .map_or_else(|| default_address(socket.local_addr()?), Ok)?;
+        return recovery::prepare(directory, address).await;
+    }
     tokio::pin!(stop);
     let (identity, clock) = tokio::select! {
         identified = identify(&options, &socket) => identified?,
@@ -56,6 +65,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let endpoint =
         link::listen(socket, identity.server_config(clock.second())?, &codec::encode(&identity.credentials.key))?;
     let control = Control::open(&directory.join(DATABASE), identity.raft_id(), peers.clone(), state.clone()).await?;
+    if let Some(token) = &options.token {
+        let is_ours = identity.credentials.is_of_cluster(&token.members) || state.borrow().knows_any_of(&token.members);
+        ensure!(
+            is_ours,
+            "the token is for another cluster than the one in {}; to join it, use a new --data-dir",
+            directory.display()
+        );
+    }
     let coordinator = Arc::new(Coordinator::new(identity, clock, state, control, peers));
     let accepting = tokio::spawn(coordinator.clone().accept(endpoint.clone()));
     let outcome = tokio::select! {
@@ -88,7 +105,6 @@ async fn identify(options: &Options, socket: &UdpSocket) -> Result<(Arc<Identity
     let has_database = directory.join(DATABASE).exists();
     let address = || advertised.clone().map_or_else(|| default_address(socket.local_addr()?), Ok);
     let mut identity = match Identity::load(directory)? {
-        Some(identity) if options.recover => prepare_recovery(identity, directory, address()?)?,
         Some(identity) if has_database || directory.join(SALVAGED.0).exists() => identity,
         // Without its log it might vote twice in one term, or undo what it had promised.
         Some(identity) if directory.join("history").exists() => bail!(
@@ -97,7 +113,7 @@ async fn identify(options: &Options, socket: &UdpSocket) -> Result<(Arc<Identity
             identity.address()
         ),
         Some(identity) if identity.is_joiner() && identity.address() == address()? => identity,
-        None if has_database || options.recover => bail!("{} is missing", directory.join("identity.toml").display()),
+        None if has_database => bail!("{} is missing", directory.join("identity.toml").display()),
         _ => Identity::create(directory, address()?, options.token.as_ref().map(|token| token.members.clone()))?,
     };
     let own = identity.address();
@@ -120,25 +136,6 @@ async fn identify(options: &Options, socket: &UdpSocket) -> Result<(Arc<Identity
         identity.credentials.save(&identity.path)?;
     }
     Ok((Arc::new(identity), clock))
-}
-
-/// Each step can be repeated, so a recovery that is interrupted loses nothing.
-fn prepare_recovery(mut identity: Identity, directory: &Path, address: String) -> Result<Identity> {
-    let (database, salvaged) = (directory.join(DATABASE), directory.join(SALVAGED.0));
-    if !salvaged.exists() {
-        let state = if database.exists() { control::salvage(&database)? } else { State::default() };
-        ensure!(state.revision > 0, "{} holds no cluster to recover", database.display());
-        files::replace(&salvaged, &SALVAGED.1.encode(&state))?;
-    }
-    Role::Coordinator.check_name(&address).map_err(anyhow::Error::msg)?;
-    // The same CA, which clients trust. A new key, so that old coordinators that come back take it for a stranger.
-    let alone = ubdiag_protocol::trust::Members { addresses: vec![address.clone()], ..Default::default() };
-    identity.credentials = Credentials::unenrolled(Role::Coordinator, address, alone)?;
-    identity.credentials.save(&identity.path)?;
-    if database.exists() {
-        std::fs::rename(&database, database.with_extension("before-recovery"))?;
-    }
-    Identity::load(directory)?.context("the identity has vanished")
 }
 
 /// Returns only with an error.
@@ -193,7 +190,7 @@ async fn found(coordinator: &Coordinator, directory: &Path) -> Result<()> {
 async fn join(coordinator: &Coordinator) -> Result<()> {
     let Coordinator { identity, control, peers, state, .. } = coordinator;
     let address = identity.address().to_owned();
-    while !control.voters().contains(&address) {
+    while !control.is_settled_voter() {
         let attempt = async {
             if !state.borrow().trusts(identity.authority.certificate()) {
                 let authority = identity.authority.certificate().to_vec().into();
@@ -230,6 +227,13 @@ fn begin_ingest(coordinator: &Coordinator, history: Arc<History>) {
 /// The file appears only when it can be used, so scripts may wait for it.
 async fn write_admin_file(coordinator: &Coordinator, path: &Path) -> Result<()> {
     let (members, now) = (coordinator.state.borrow().members(), coordinator.clock.second());
+    // So that an option left in a unit file does not add an admin at each start.
+    if let Ok(Some(mut stored)) = Credentials::load(path)
+        && stored.key.public().is_ok_and(|key| coordinator.state.borrow().is_enrolled(Role::Admin, &stored.name, &key))
+    {
+        stored.members = members;
+        return stored.save(path);
+    }
     let mut credentials = Credentials::for_operator(Role::Admin, "admin", members)?;
     let (name, key) = (credentials.name.clone(), credentials.key.public()?);
     credentials.certificate = Some(coordinator.identity.authority.issue(&key, Role::Admin, &name, now)?);

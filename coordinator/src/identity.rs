@@ -21,6 +21,12 @@ pub struct Identity {
 impl Identity {
     pub fn load(directory: &Path) -> Result<Option<Self>> {
         let Some(credentials) = Credentials::load(&directory.join("identity.toml"))? else { return Ok(None) };
+        anyhow::ensure!(
+            credentials.role == Role::Coordinator,
+            "{} is the data directory of an {}",
+            directory.display(),
+            credentials.role
+        );
         let path = directory.join("authority.key");
         let key = AUTHORITY_FORMAT.load(&path)?.with_context(|| format!("{} is missing", path.display()))?;
         Self::new(directory, credentials, &key).map(Some)
@@ -58,7 +64,7 @@ impl Identity {
 
     /// From its own CA, so renewal needs nobody else.
     pub fn fresh_certificate(&self, now: u64) -> Result<Vec<u8>> {
-        self.authority.issue(&self.public_key, Role::Coordinator, self.address(), now)
+        self.authority.issue_to_serve(&self.public_key, self.address(), now)
     }
 
     pub fn server_config(&self, now: u64) -> Result<quinn::ServerConfig> {

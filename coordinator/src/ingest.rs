@@ -8,7 +8,7 @@ use ubdiag_protocol::batch::{Batch, NameSet, NamesId};
 use ubdiag_protocol::report::Series;
 use ubdiag_protocol::summary::packed;
 
-use crate::history::{Accepted, AcceptedRow, Attendance, NodeInfo};
+use crate::history::{Accepted, Attendance, NodeInfo};
 
 /// The distinct points that one node may report in an hour. Further ones are merged into the "(other)" row.
 pub const SERIES_PER_NODE: usize = 8192;
@@ -78,25 +78,31 @@ impl Decoder {
         if std::mem::replace(&mut self.hour, now / HOUR) != now / HOUR {
             self.sets.values_mut().for_each(|set| set.series.fill(None));
         }
-        let mut rows = Vec::with_capacity(batch.parts.iter().map(|part| part.rows.len()).sum());
-        for part in batch.parts {
+        let second = if batch.second > now + MOST_SECONDS_AHEAD { now } else { batch.second };
+        let attendance = Attendance {
+            until: second + 1,
+            seconds: batch.seconds,
+            late_seconds: if batch.parts.is_empty() { 0 } else { batch.seconds.saturating_sub(1) },
+            partial_seconds: batch.is_partial.into(),
+            lost_calls: batch.lost_calls,
+        };
+        let sequence = Some(batch.sequence).filter(|&sequence| sequence < u64::MAX).ok_or(BadBatch::Sequence)?;
+        let mut accepted = Accepted::new(self.node.clone(), batch.incarnation, sequence, attendance);
+        for part in &batch.parts {
             let KnownSet { names, series } = self.sets.get_mut(&part.names).ok_or(BadBatch::UnknownNames)?;
-            for row in part.rows {
+            accepted.reserve(&part.rows);
+            for row in &part.rows {
                 let (known, (module, point)) =
                     series.get_mut(row.place()).zip(names.points.get(row.place())).ok_or(BadBatch::UnknownNames)?;
                 let named = || Series { program: names.program.clone(), module: module.clone(), point: point.clone() };
-                let series = known.get_or_insert_with(|| self.quota.lock().admit(named(), self.hour)).clone();
-                let mut timed = 0_u64;
-                packed::unpack(&row.histogram, |_, count| timed = timed.wrapping_add(count))?;
-                rows.push(AcceptedRow { series, pid: part.pid, timed, row });
+                accepted.push(
+                    known.get_or_insert_with(|| self.quota.lock().admit(named(), self.hour)).clone(),
+                    part.pid,
+                    row,
+                )?;
             }
         }
-        let second = if batch.second > now + MOST_SECONDS_AHEAD { now } else { batch.second };
-        let late_seconds = if rows.is_empty() { 0 } else { batch.seconds.saturating_sub(1) };
-        let attendance =
-            Attendance { until: second + 1, seconds: batch.seconds, late_seconds, lost_calls: batch.lost_calls };
-        let sequence = Some(batch.sequence).filter(|&sequence| sequence < u64::MAX).ok_or(BadBatch::Sequence)?;
-        Ok(Accepted { node: self.node.clone(), incarnation: batch.incarnation, sequence, attendance, rows })
+        Ok(accepted)
     }
 }
 

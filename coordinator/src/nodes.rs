@@ -25,12 +25,25 @@ struct Entry {
     connection: Option<Connection>,
     clock: Option<NodeClock>,
     reported_until: Option<u64>,
+    is_sending_backlog: bool,
     quota: Arc<Mutex<Quota>>,
 }
 
 impl Entry {
     fn new(node: Arc<NodeInfo>) -> Self {
-        Self { node, version: None, connection: None, clock: None, reported_until: None, quota: Arc::default() }
+        Self {
+            node,
+            version: None,
+            connection: None,
+            clock: None,
+            reported_until: None,
+            is_sending_backlog: false,
+            quota: Arc::default(),
+        }
+    }
+
+    fn has_reported(&self, second: u64) -> bool {
+        self.reported_until >= Some(second) && !self.is_sending_backlog
     }
 }
 
@@ -59,7 +72,7 @@ impl Nodes {
         if entry.node != node {
             entry.node = node;
         }
-        entry.version = Some(version);
+        (entry.version, entry.is_sending_backlog) = (Some(version), false);
         if let Some(older) = entry.connection.replace(connection.clone()) {
             Refusal::Unavailable
                 .close(&older, "another agent has connected with this node's key; was its data directory copied?");
@@ -85,6 +98,10 @@ impl Nodes {
             .for_each(|entry| entry.reported_until = entry.reported_until.max(Some(until)));
     }
 
+    pub fn note_backlog(&self, name: &str, is_sending: bool) {
+        self.0.lock().get_mut(name).into_iter().for_each(|entry| entry.is_sending_backlog = is_sending);
+    }
+
     pub fn connection(&self, name: &str) -> Option<Connection> {
         self.0.lock().get(name)?.connection.clone()
     }
@@ -93,16 +110,20 @@ impl Nodes {
         self.0.lock().values().filter_map(|entry| entry.connection.clone()).collect()
     }
 
-    /// The connected nodes that have not reported the second before `second` yet.
+    /// The connected nodes that have not reported all before `second` yet.
     pub fn behind(&self, second: u64) -> usize {
-        self.0.lock().values().filter(|entry| entry.connection.is_some() && entry.reported_until < Some(second)).count()
+        self.0.lock().values().filter(|entry| entry.connection.is_some() && !entry.has_reported(second)).count()
     }
 
-    /// The expected nodes that have not reported the second before `second`.
+    /// The expected nodes that are disconnected, or have not reported all before `second`.
     pub fn silent_since(&self, state: &State, second: u64) -> Vec<String> {
         let (members, entries) = (self.members(state), self.0.lock());
         let names = members.iter().map(|member| member.node.name.clone());
-        names.filter(|name| entries.get(name).is_none_or(|entry| entry.reported_until < Some(second))).collect()
+        names
+            .filter(|name| {
+                entries.get(name).is_none_or(|entry| entry.connection.is_none() || !entry.has_reported(second))
+            })
+            .collect()
     }
 
     pub fn spread_ms(&self) -> u32 {

@@ -21,10 +21,12 @@ pub struct Batch {
     /// The node's own monotonic clock at that moment.
     pub monotonic_ns: u64,
     /// How many seconds, up to and including `second`, the batch accounts for. That is 1 as a rule, more if the agent
-    /// was not running, and 0 if another batch has accounted for this second.
+    /// was not running, and 0 if another batch accounts for this second. Of several, the last one does.
     pub seconds: u32,
     /// Calls that programs could not record.
     pub lost_calls: u64,
+    /// Some programs may be missing altogether: their segments are unreadable, or there is no room for them.
+    pub is_partial: bool,
     pub parts: Vec<Part>,
 }
 

@@ -57,21 +57,23 @@ pub fn raise_descriptor_limit() {
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
     pub magic: [u8; 8],
-    pub version: u32,
+    pub version: u16,
 }
 
 impl Format {
     pub const LENGTH: usize = 12;
 
     pub fn header(&self) -> Vec<u8> {
-        [&self.magic[..], &self.version.to_le_bytes()].concat()
+        // The complement tells a damaged version from a later one.
+        [&self.magic[..], &self.version.to_le_bytes(), &(!self.version).to_le_bytes()].concat()
     }
 
     /// What follows the header.
     pub fn check<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], FormatError> {
-        let (version, rest) =
+        let (&[low, high, not_low, not_high], rest) =
             bytes.strip_prefix(&self.magic).and_then(<[u8]>::split_first_chunk).ok_or(FormatError::Damaged)?;
-        match u32::from_le_bytes(*version) {
+        match u16::from_le_bytes([low, high]) {
+            _ if [not_low, not_high] != [!low, !high] => Err(FormatError::Damaged),
             found if found == self.version => Ok(rest),
             found => Err(FormatError::Version { found, known: self.version }),
         }
@@ -106,5 +108,5 @@ pub enum FormatError {
     #[error(
         "the file has format {found} and this ubdiag reads format {known}; use the release that wrote it, or a later one"
     )]
-    Version { found: u32, known: u32 },
+    Version { found: u16, known: u16 },
 }

@@ -2,7 +2,7 @@
 //!
 //! The client opens a stream and sends a [`Hello`]. The coordinator answers with a [`Welcome`], or closes the
 //! connection with a [`Refusal`](crate::link::Refusal). An agent then keeps that stream for [`Upstream`] and
-//! [`Downstream`] messages. Every other stream carries one request and its answer: a [`Request`] to the coordinator,
+//! [`Downstream`] messages. It sends its backlog on a one-way stream. Every other stream carries one request and its answer: a [`Request`] to the coordinator,
 //! or a [`NodeRequest`] from it. Requests are typed, and hold no command line and no path.
 
 use serde::{Deserialize, Serialize};

@@ -23,6 +23,7 @@ static const char* DriverName() { return std::getenv("DRIVER_NAME"); }
 #include <iostream>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <random>
 #include <sstream>
 #include <thread>
@@ -179,6 +180,25 @@ std::string Massacre() {
     return "ok";
 }
 
+// Forks while another thread, which holds a lock that the program's fork handler wants, keeps taking the SDK's lock.
+std::string ContendedForks() {
+    static std::mutex mutex;
+    pthread_atfork([] { mutex.lock(), Section(3); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+    std::atomic<bool> done{false};
+    const auto intern = [&](bool locked) {
+        for (; !done; sched_yield()) {
+            const auto held = locked ? std::unique_lock(mutex) : std::unique_lock<std::mutex>();
+            for (int call = 0; call < 20; ++call) ubdiag_point("Any", "Name");
+        }
+    };
+    std::thread first(intern, true), second(intern, false);
+    for (uint64_t count = Next(); count > 0; --count) Fork();
+    done = true;
+    first.join();
+    second.join();
+    return "ok";
+}
+
 std::string Plugin() {
     void* library = dlopen(Next<std::string>().c_str(), RTLD_NOW);
     if (library == nullptr) return dlerror();
@@ -213,6 +233,7 @@ const std::map<std::string, std::function<std::string()>> kCommands = {
     {"signals", Signals},
     {"fiber", Fiber},
     {"fork", Fork},
+    {"contended-forks", ContendedForks},
     {"massacre", Massacre},
     {"plugin", Plugin},
     {"unload", [] { return load.End(); }},

@@ -57,6 +57,7 @@ int main() {
     PerfPoint global(uint32_t{2}, UbDiag::global_perf),
         global_level(PerfKey::WORK, UbDiag::global_perf, PerfLevel::KEY_MODULE);
     PerfPoint by_other_enum(kFirst);
+    PerfPoint warm_up(PerfKey::WORK);
     Holder holder;
     alignas(PerfPoint) char storage[sizeof(PerfPoint)];
     PerfPoint* placed = new (storage) PerfPoint(PerfKey::WORK);

@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 use ubdiag::layout::control::ControlPage;
 use ubdiag::layout::region::{Path, Region, SegmentName};
+use ubdiag_protocol::codec;
 use ubdiag_protocol::files::Format;
 use ubdiag_protocol::summary::{Counts, Stats};
 
@@ -23,8 +24,9 @@ const MAX_BYTES: u64 = 64 << 20;
 pub struct Baseline {
     wall_ns: u64,
     lost: [u64; 2],
-    /// By slot, each encoded on its own so that no more are unpacked than the segment has.
-    points: Vec<serde_bytes::ByteBuf>,
+    /// For each slot a length and its bytes, so that no more are unpacked than the segment has.
+    #[serde(with = "serde_bytes")]
+    points: Vec<u8>,
 }
 
 type PointBaseline = (Stats, BTreeMap<u16, Counts>);
@@ -35,12 +37,13 @@ pub fn path(region: &Region, name: SegmentName, page: &ControlPage) -> Path {
 
 impl Baseline {
     pub fn save(region: &Region, name: SegmentName, page: &ControlPage, snapshot: &Snapshot) -> io::Result<()> {
-        let points = snapshot.points.iter().map(|point| {
+        let mut points = Vec::new();
+        for point in &snapshot.points {
             let cores: BTreeMap<_, _> = point.cores.iter().map(|(&cpu, core)| (cpu, core.counts)).collect();
-            ubdiag_protocol::codec::encode(&(&point.stats, cores)).into()
-        });
-        let baseline =
-            Self { wall_ns: ubdiag_protocol::clock::wall_ns(), lost: snapshot.lost, points: points.collect() };
+            let encoded = codec::encode(&(&point.stats, cores));
+            points.extend((encoded.len() as u32).to_le_bytes().into_iter().chain(encoded));
+        }
+        let baseline = Self { wall_ns: ubdiag_protocol::clock::wall_ns(), lost: snapshot.lost, points };
         files::publish(region, &path(region, name, page), &FORMAT.encode(&baseline), name.uid, 0o600, true)
     }
 
@@ -59,8 +62,13 @@ impl Baseline {
     /// Leaves in `snapshot` what has happened in the view of `page`.
     pub fn subtract_from(&self, snapshot: &mut Snapshot, page: &ControlPage) -> io::Result<()> {
         snapshot.lost = std::array::from_fn(|cause| snapshot.lost[cause].saturating_sub(self.lost[cause]));
-        for (point, encoded) in snapshot.points.iter_mut().zip(&self.points) {
-            let (stats, cores): PointBaseline = ubdiag_protocol::codec::decode(encoded).map_err(|_| damaged())?;
+        let mut rest = &self.points[..];
+        for point in &mut snapshot.points {
+            let Some((&header, after_header)) = rest.split_first_chunk() else { break };
+            let length = u32::from_le_bytes(header) as usize;
+            let (encoded, after) = after_header.split_at_checked(length).ok_or_else(damaged)?;
+            rest = after;
+            let (stats, cores): PointBaseline = codec::decode(encoded).map_err(|_| damaged())?;
             point.stats.subtract(&stats);
             for (cpu, counts) in cores {
                 point.cores.entry(cpu).and_modify(|core| core.counts.subtract(&counts));

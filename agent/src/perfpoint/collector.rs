@@ -44,6 +44,12 @@ pub struct Origins {
     pub losses: Vec<(SegmentKey, u64)>,
 }
 
+impl Ledger {
+    fn bytes(&self) -> usize {
+        self.points.iter().map(|stats| size_of::<Stats>() + stats.histogram.heap_bytes()).sum()
+    }
+}
+
 impl Ledgers {
     /// Enters a batch that was reported after these ledgers were saved.
     pub fn replay(&mut self, parts: &[Part], origins: &Origins) {
@@ -71,6 +77,8 @@ pub struct Change {
 pub struct Changes {
     pub parts: Vec<Change>,
     pub losses: Vec<(SegmentKey, u64)>,
+    /// Some segment could not be read, or there is no room for new ones.
+    pub is_partial: bool,
 }
 
 /// The totals of processes whose segments the agent has removed, for `show --node`.
@@ -101,6 +109,7 @@ struct Watched {
     names: Vec<(NamesId, Arc<NameSet>)>,
     /// The count of predecessors at the last reading, and whether that reading was after the process's exit.
     writer: Option<(u32, bool)>,
+    /// Dead, held, and to be removed.
     is_dead: bool,
 }
 
@@ -127,19 +136,34 @@ impl Collector {
         &self.ledgers
     }
 
-    /// Dead segments stay held, so that nobody adopts them, until [`tidy`](Self::tidy).
+    /// Dead segments that are to be removed stay held, so that nobody adopts them, until [`tidy`](Self::tidy).
     pub fn collect(&mut self) -> io::Result<Changes> {
         let listing = Listing::of(&self.region)?;
         let (mut changes, mut failures) = (Changes::default(), self.discover(&listing));
         let mut ledger_bytes = HashMap::<u32, usize>::new();
+        self.ledgers.0.iter().for_each(|((uid, _), ledger)| *ledger_bytes.entry(*uid).or_default() += ledger.bytes());
+        // By user, how many more dead segments are kept for a local view.
+        let mut room_for_dead = HashMap::new();
         for (&name, watched) in &mut self.watched {
             let (ledger, used) =
                 (self.ledgers.0.entry(key(name)).or_default(), ledger_bytes.entry(name.uid).or_default());
-            if let Err(error) = watched.collect(&mut self.reader, ledger, *used, &mut changes) {
+            let others = *used - ledger.bytes();
+            if let Err(error) = watched.collect(&mut self.reader, ledger, others, &mut changes) {
                 failures.push((name, error));
             }
-            *used += ledger.points.iter().map(|stats| size_of::<Stats>() + stats.histogram.heap_bytes()).sum::<usize>();
+            *used = others + ledger.bytes();
+            if watched.is_dead {
+                let has_view = || files::pages_for(name.uid, self.region.local_pages(name.uid)).next().is_some();
+                let room =
+                    room_for_dead.entry(name.uid).or_insert_with(|| if has_view() { SEGMENTS_PER_USER / 2 } else { 0 });
+                if *room > 0 && listing.segments.binary_search(&name).is_ok() {
+                    // At once, so that new processes can adopt it.
+                    watched.segment.release();
+                    (*room, watched.is_dead) = (*room - 1, false);
+                }
+            }
         }
+        changes.is_partial = !failures.is_empty() || files::warn_if_full().is_some();
         for (name, error) in failures.iter().filter(|(name, _)| self.reported.binary_search(name).is_err()).take(10) {
             tracing::warn!("{}", files::explain(&self.region, *name, error));
         }
@@ -154,20 +178,10 @@ impl Collector {
 
     /// Once the changes are safe: removes the dead segments that no local view still shows.
     pub fn tidy(&mut self) {
-        self.watched.retain(|&name, watched| {
-            if !watched.is_dead {
-                return true;
-            }
-            let path = self.region.segment(name, "");
-            let is_linked = std::fs::symlink_metadata(path.as_str()).is_ok();
-            if is_linked && files::pages_for(name.uid, self.region.local_pages(name.uid)).next().is_some() {
-                watched.segment.release();
-                return true;
-            }
-            files::remove(&path);
-            self.ledgers.0.get(&key(name)).into_iter().for_each(|ledger| self.departed.add(watched, ledger));
-            false
-        });
+        for (name, watched) in self.watched.extract_if(.., |_, watched| watched.is_dead) {
+            files::remove(&self.region.segment(name, ""));
+            self.ledgers.0.get(&key(name)).into_iter().for_each(|ledger| self.departed.add(&watched, ledger));
+        }
     }
 
     /// A watched segment stays open after its file is deleted, until its process has stopped writing it.
@@ -208,8 +222,6 @@ impl Watched {
         // Before the reading, so that the reading of a dead segment is final.
         self.is_dead = self.segment.hold_if_dead()?;
         if bytes_used > LEDGER_BYTES_PER_USER {
-            self.segment.release();
-            self.is_dead = false;
             return Err(io::Error::other("its user's histograms take more than 256 MiB"));
         }
         if !reader.read_if_changed(&self.segment.file, Detail::default(), self.progress)? {

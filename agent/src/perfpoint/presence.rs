@@ -28,6 +28,16 @@ impl Presence {
         Ok(Self { region: *region, page, lock })
     }
 
+    /// Whether calls have been sent that the spool does not know of. The mark is the lock file's length, which takes
+    /// no room, needs no working disk, and lasts exactly as long as the segments do.
+    pub fn is_spool_behind(&self) -> bool {
+        self.lock.metadata().is_ok_and(|lock| lock.len() > 0)
+    }
+
+    pub fn set_spool_behind(&self, is_behind: bool) {
+        let _ = self.lock.set_len(is_behind.into());
+    }
+
     /// Puts the page in place, and puts it back after scripts have emptied `/dev/shm`.
     pub fn maintain(&mut self) -> Result<()> {
         let (path, owner) = (self.region.agent_page(), files::uid());
@@ -57,7 +67,7 @@ fn lock(region: &Region) -> Result<File> {
         Ok(found) if found.uid() != files::uid() || !found.is_file() => files::remove(&path),
         _ => {}
     }
-    let (file, _) = files::open_regular(&path, OFlags::RDONLY | OFlags::CREATE)
+    let (file, _) = files::open_regular(&path, OFlags::RDWR | OFlags::CREATE)
         .with_context(|| format!("cannot create {}", path.as_str()))?;
     match file.try_lock().map_err(io::Error::from) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {

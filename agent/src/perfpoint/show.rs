@@ -43,7 +43,7 @@ impl Reading {
             Ok(())
         })?;
         let log_is_off = (view == View::PerfLog && page.perflog == 0)
-            .then(|| "PerfLog is off; 'ubdiag restart --perflog' turns it on".into());
+            .then(|| "PerfLog is off; 'ubdiag restart --perflog' on that host turns it on".into());
         reading.skipped = skipped.len();
         reading.notes =
             abridge(files::warn_if_full().into_iter().chain(log_is_off).chain(losses).chain(skipped).collect());

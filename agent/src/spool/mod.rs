@@ -172,14 +172,9 @@ impl Spool {
         Ok(())
     }
 
-    /// After a failure the batch may still be sent: the checkpoint is gone, so no restart can report it again.
+    /// After a failure the spool takes nothing more until it has begun a new file.
     pub fn append(&mut self, sealed: &Sealed) -> Result<()> {
-        let appended = self.try_append(sealed);
-        if appended.is_err() {
-            self.open = None;
-            let _ = std::fs::remove_file(self.backlog.directory.join(CHECKPOINT));
-        }
-        appended
+        self.try_append(sealed).inspect_err(|_| self.open = None)
     }
 
     fn try_append(&mut self, sealed: &Sealed) -> Result<()> {

@@ -79,9 +79,6 @@ fn damage_to_any_byte_is_noticed_so_that_no_call_is_reported_twice() {
         let mut bytes = whole.clone();
         bytes[at] ^= 0x10;
         std::fs::write(&path, bytes).unwrap();
-        match Spool::open(directory.path(), 1 << 20) {
-            Ok((_, recovered)) => assert!(recovered.ledgers.is_none(), "byte {at}"),
-            Err(error) => assert!((8..12).contains(&at) && format!("{error:#}").contains("has format"), "byte {at}"),
-        }
+        assert!(Spool::open(directory.path(), 1 << 20).unwrap().1.ledgers.is_none(), "byte {at}");
     }
 }

@@ -36,7 +36,7 @@ pub enum Command {
         /// The same as --filter
         #[arg(value_name = "POINT", conflicts_with = "filter")]
         point: Option<Globs>,
-        /// The length of a step [default: about a sixtieth of the window]
+        /// The length of a step, in whole seconds [default: about a sixtieth of the window]
         #[arg(long, value_name = "DURATION", value_parser = values::seconds)]
         step: Option<u64>,
         /// What the sparklines show
@@ -49,7 +49,7 @@ pub enum Command {
     #[command(after_help = "Example: ubdiag cluster nodes --label rack=r7")]
     Nodes {
         #[command(flatten)]
-        nodes: Nodes,
+        nodes: NodeFilter,
         #[command(flatten)]
         format: Format,
     },
@@ -87,6 +87,9 @@ pub enum Command {
     Login {
         #[arg(env = "UBDIAG_JOIN_TOKEN", hide_env_values = true)]
         token: String,
+        /// Whom 'cluster status' and the audit log call you [default: $USER]
+        #[arg(long, env = "USER", default_value = "operator", hide_env = true, hide_default_value = true)]
+        name: String,
         /// Replace the operator's file if there is one
         #[arg(long)]
         force: bool,
@@ -107,7 +110,7 @@ pub struct Report {
     #[command(flatten)]
     pub window: Window,
     #[command(flatten)]
-    pub nodes: Nodes,
+    pub nodes: NodeFilter,
     #[command(flatten)]
     pub rows: Rows,
     #[command(flatten)]
@@ -128,7 +131,7 @@ pub struct Window {
 }
 
 #[derive(Args, Clone, Default)]
-pub struct Nodes {
+pub struct NodeFilter {
     /// Only nodes that match one of these
     #[arg(long, value_name = "GLOB,...")]
     node: Option<Globs>,
@@ -148,7 +151,7 @@ impl Window {
     }
 }
 
-impl Nodes {
+impl NodeFilter {
     pub fn narrow(&self, scope: Scope) -> anyhow::Result<Scope> {
         Ok(Scope {
             nodes: self.node.clone().unwrap_or_default(),

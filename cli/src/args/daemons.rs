@@ -37,7 +37,7 @@ pub struct Agent {
     /// The node's name [default: the host name]
     #[arg(long)]
     pub name: Option<String>,
-    /// A label of this node, for --label and --by in reports
+    /// A label of this node, for --label and --by in reports. Give them at every start
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
     pub label: Vec<(String, String)>,
     /// The most disk that batches may take while they are kept for coordinators that lack them
@@ -63,10 +63,10 @@ pub struct Coordinator {
     /// The most disk that history may take. The oldest fine data goes first
     #[arg(long, value_name = "SIZE", default_value = "32GiB", value_parser = values::bytes)]
     pub history_bytes: u64,
-    /// Make this the only coordinator of the cluster in --data-dir: to restore a backup, or when a quorum is lost for good
+    /// Prepare to be the only coordinator of the cluster in --data-dir, and exit: after a restore, or when a quorum is lost
     #[arg(long)]
     pub recover: bool,
-    /// Enrol a new admin, and write its file as admin.toml in --data-dir
+    /// Write a usable admin.toml in --data-dir, enrolling a new admin if need be
     #[arg(long)]
     pub new_admin: bool,
     #[command(flatten)]

@@ -14,6 +14,9 @@ use crate::render;
 /// How long coordinators that are starting, or that drop the connection, are tried again.
 const PATIENCE: Duration = Duration::from_secs(8);
 
+/// A coordinator whose disk hangs keeps its connections alive.
+const LONGEST_ANSWER: Duration = Duration::from_secs(120);
+
 pub struct Client {
     path: PathBuf,
     credentials: Credentials,
@@ -42,7 +45,7 @@ impl Client {
         Ok(Self { path, credentials })
     }
 
-    pub async fn login(file: &OperatorFile, token: &Token, may_replace: bool) -> Result<()> {
+    pub async fn login(file: &OperatorFile, token: &Token, user: &str, may_replace: bool) -> Result<()> {
         let path = path_of(file)?;
         ensure!(
             matches!(token.role, Role::Viewer | Role::Admin),
@@ -54,11 +57,7 @@ impl Client {
             "{} exists; pass --force to replace it, or --cluster FILE to keep both",
             path.display()
         );
-        let mut credentials = Credentials::for_operator(
-            token.role,
-            &std::env::var("USER").unwrap_or("operator".into()),
-            token.members.clone(),
-        )?;
+        let mut credentials = Credentials::for_operator(token.role, user, token.members.clone())?;
         // The token serves once, so it is not spent until the file is known to be writable.
         let directory =
             std::path::absolute(&path)?.parent().context("the operator's file has no directory")?.to_owned();
@@ -88,7 +87,9 @@ impl Client {
                         if self.credentials.accept(&session.welcome) {
                             let _ = self.credentials.save(&self.path);
                         }
-                        match link::call(&session.connection, request).await {
+                        let answered =
+                            tokio::time::timeout(LONGEST_ANSWER, link::call(&session.connection, request)).await;
+                        match answered.unwrap_or(Err(LinkError::TimedOut)) {
                             Ok(answer) => {
                                 link::hang_up(&session).await;
                                 return answer.map_err(anyhow::Error::msg);

@@ -28,8 +28,8 @@ macro_rules! ask {
 pub fn run(Cluster { command, operator }: Cluster) -> Result<()> {
     stop::block_on(async {
         match command {
-            Command::Login { token, force } => {
-                Client::login(&operator, &token.parse().map_err(anyhow::Error::msg)?, force).await
+            Command::Login { token, name, force } => {
+                Client::login(&operator, &token.parse().map_err(anyhow::Error::msg)?, &name, force).await
             }
             command => execute(command, &mut Client::open(&operator)?).await,
         }
@@ -45,7 +45,8 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
             let keep_trying = async || match show(client, &report, &mut output).await {
                 // An outage is when a watch is needed most.
                 Err(error) if has_worked && !error.is::<render::ReaderLeft>() => {
-                    Ok(render::warn(&format!("{error:#}")))
+                    render::warn(&format!("{error:#}"));
+                    Ok(())
                 }
                 outcome => outcome.map(|()| has_worked = true),
             };

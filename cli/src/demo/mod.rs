@@ -84,7 +84,7 @@ async fn tour(client: &mut Client) -> Result<()> {
     let stops = [
         ("All points, merged across the nodes:", "cluster show".to_owned()),
         (
-            "The stage that has the longest tail, node by node:",
+            "The slowest stage inside the storage nodes, node by node:",
             "cluster show --filter Store.Read --by node --sort p99".to_owned(),
         ),
         ("That node beside the cluster:", format!("cluster node {FAULTY_NODE} --filter Store.*")),

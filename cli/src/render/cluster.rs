@@ -32,7 +32,7 @@ pub fn coverage_json(coverage: &Coverage) -> Value {
     json!({
         "reporting": coverage.reporting, "expected": coverage.expected, "missing": coverage.missing,
         "gap_ns": in_ns(&coverage.gap_seconds), "late_ns": in_ns(&coverage.late_seconds),
-        "lost_calls": coverage.lost_calls, "notes": coverage.notes,
+        "partial_ns": in_ns(&coverage.partial_seconds), "lost_calls": coverage.lost_calls, "notes": coverage.notes,
     })
 }
 
@@ -63,6 +63,10 @@ pub fn coverage_lines(coverage: &Coverage) -> Vec<String> {
         list("Missing", coverage.missing.clone()),
         list("Gaps, with no data", amounts(&coverage.gap_seconds, units::span)),
         list("Calls booked late, as the agent was not running", amounts(&coverage.late_seconds, units::span)),
+        list(
+            "Some programs unreadable, or /dev/shm full (see 'cluster node')",
+            amounts(&coverage.partial_seconds, units::span),
+        ),
         list("Calls that programs could not record", amounts(&coverage.lost_calls, |calls| calls.to_string())),
     ];
     lines.into_iter().flatten().chain(coverage.notes.iter().map(|note| format!("Note: {note}"))).collect()
@@ -124,7 +128,7 @@ impl Report for Points<'_> {
             .chain([Column::number("Calls/s", 0)]);
         // Lvl, Ticks, Good, Bad, Not, Total, Avg, Min, Max, P50, P99, P999, P9999, Calls/s.
         let ranked =
-            measures.zip([10, 5, 12, 3, 8, 13, 7, 11, 6, 1, 0, 6, 9, 2]).map(|(column, rank)| column.flexible(rank));
+            measures.zip([10, 5, 12, 3, 8, 13, 7, 11, 6, 0, 0, 6, 9, 0]).map(|(column, rank)| column.flexible(rank));
         let spread =
             [Column::number("Nodes", 0).flexible(4), Column::text("Slowest", 0)].into_iter().filter(|_| merges_nodes);
         let mut table = Table::numbered(key_columns(by).into_iter().chain(ranked).chain(spread));
@@ -317,8 +321,20 @@ impl Report for NodeReport {
 impl Report for StatusReport {
     fn page(&self) -> Page {
         let texts = |headers: &[&'static str]| Table::numbered(headers.iter().map(|&header| Column::text(header, 0)));
-        let (mut coordinators, mut problems) =
-            (texts(&["Coordinator", "Role", "Version", "Nodes", "HistorySince", "HistorySize"]), Vec::new());
+        let (mut coordinators, mut problems) = (
+            Table::numbered(
+                [
+                    ("Coordinator", 0),
+                    ("Role", 0),
+                    ("Version", 3),
+                    ("Nodes", 0),
+                    ("HistorySince", 2),
+                    ("HistorySize", 1),
+                ]
+                .map(|(header, rank)| Column::text(header, 0).flexible(rank)),
+            ),
+            Vec::new(),
+        );
         for row in &self.coordinators {
             let role = match &row.health {
                 Err(_) => "unreachable",
@@ -340,8 +356,13 @@ impl Report for StatusReport {
             let own = row.health.as_ref().map_or_else(std::slice::from_ref, |health| &health.problems);
             problems.extend(own.iter().map(|problem| format!("Problem: {}: {problem}", row.address)));
         }
-        let leader =
-            self.leader.as_deref().unwrap_or("none (no quorum: reports work, but nothing can enrol or change)");
+        let voters = || self.coordinators.iter().filter(|row| row.voter);
+        let has_quorum = voters().filter(|row| row.health.is_ok()).count() * 2 > voters().count();
+        let leader = self.leader.as_deref().unwrap_or(if has_quorum {
+            "none yet (an election is under way)"
+        } else {
+            "none (no quorum: reports work, but nothing can enrol or change)"
+        });
         let coverage = Coverage { notes: Vec::new(), ..self.coverage.clone() };
         let page = Page::new("ubdiag_cluster_status")
             .line(format!("Leader: {leader}"))

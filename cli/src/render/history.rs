@@ -29,7 +29,7 @@ pub enum Metric {
 impl Metric {
     /// `None` in a step without calls to measure.
     fn of(self, figures: &Figures, step: Window) -> Option<f64> {
-        let per_second = |count: u64| (figures.ticks > 0).then_some(count as f64 / step.seconds() as f64);
+        let per_second = |count: u64| Some(count as f64 / step.seconds() as f64);
         let ns = match self {
             Self::Calls => return per_second(figures.ticks),
             Self::Bad => return per_second(figures.bad),
@@ -75,7 +75,7 @@ impl Report for History<'_> {
             Column::number("Highest", 0).flexible(1),
         ];
         let mut table = Table::numbered(
-            key_columns(self.by).into_iter().chain(measures).chain([Column::text(format!("{metric:?}"), 0)]),
+            key_columns(self.by).into_iter().chain(measures).chain([Column::text(format!("{metric:?}"), 0).uncut()]),
         );
         for row in &whole.points {
             let values: Vec<_> =

@@ -2,26 +2,34 @@
 
 use std::borrow::Cow;
 
-use unicode_width::UnicodeWidthStr;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::safe;
+
+/// No name is cut to less than this.
+const NARROWEST: usize = 7;
 
 #[derive(Clone, Debug)]
 pub struct Column {
     pub header: Cow<'static, str>,
     width: usize,
     pub is_number: bool,
+    may_be_cut: bool,
     /// In a terminal that is too narrow, the columns with the highest rank go first. Rank 0 always stays.
     rank: u8,
 }
 
 impl Column {
     pub fn text(header: impl Into<Cow<'static, str>>, width: usize) -> Self {
-        Self { header: header.into(), width, is_number: false, rank: 0 }
+        Self { header: header.into(), width, is_number: false, may_be_cut: true, rank: 0 }
     }
 
     pub fn number(header: impl Into<Cow<'static, str>>, width: usize) -> Self {
-        Self { is_number: true, ..Self::text(header, width) }
+        Self { is_number: true, may_be_cut: false, ..Self::text(header, width) }
+    }
+
+    pub fn uncut(self) -> Self {
+        Self { may_be_cut: false, ..self }
     }
 
     /// For tables that need not look like UbDiag's: no wider than its contents, and dispensable by `rank`.
@@ -78,9 +86,23 @@ impl Table {
         {
             shown.remove(place);
         }
+        // Then the longest names give way, except in UbDiag's own tables.
+        let is_flexible = self.columns.iter().any(|column| column.rank > 0);
+        while terminal_width
+            .is_some_and(|room| is_flexible && shown.iter().map(|&at| widths[at] + 2).sum::<usize>() > room)
+            && let Some(&at) = shown
+                .iter()
+                .filter(|&&at| self.columns[at].may_be_cut && widths[at] > NARROWEST)
+                .max_by_key(|&&at| widths[at])
+        {
+            widths[at] -= 1;
+        }
         let mut write_line = |cell: &dyn Fn(usize) -> (Cow<'a, str>, bool)| {
             for (place, &at) in shown.iter().enumerate() {
-                let (text, aligns_right) = cell(at);
+                let (mut text, aligns_right) = cell(at);
+                if is_flexible && width_of(&text) > widths[at] {
+                    text = shorten(&safe(&text), widths[at]).into();
+                }
                 let padding = std::iter::repeat_n(' ', widths[at].saturating_sub(width_of(&text)));
                 out.push_str(if place == 0 { " " } else { "  " });
                 out.extend(padding.clone().filter(|_| aligns_right));
@@ -93,13 +115,21 @@ impl Table {
         write_line(&|at| ("-".repeat(widths[at]).into(), false));
         self.rows().for_each(|row| write_line(&|at| (Cow::Borrowed(&row[at]), self.columns[at].is_number)));
         if shown.len() < widths.len() {
-            out.push_str(&format!(
-                " ({} more columns in a wider terminal, a pipe or --csv)\n",
-                widths.len() - shown.len()
-            ));
+            out.push_str(&format!(" ({} of {} columns; a pipe or --csv has all)\n", shown.len(), widths.len()));
         }
         out.extend((!self.is_fixed).then_some('\n'));
     }
+}
+
+/// Keeps both ends, since names that differ often do so at their end.
+fn shorten(text: &str, width: usize) -> String {
+    fn fitting(letters: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
+        letters
+            .take_while(|letter| room.checked_sub(letter.width().unwrap_or(0)).map(|left| room = left).is_some())
+            .collect()
+    }
+    let (start, end) = (fitting(text.chars(), width.saturating_sub(1) / 2), fitting(text.chars().rev(), width / 2));
+    start.into_iter().chain(['…']).chain(end.into_iter().rev()).collect()
 }
 
 fn width_of(text: &str) -> usize {
@@ -125,6 +155,7 @@ mod tests {
             text
         };
         assert_eq!(text(None), " Name    A    B\n ------  ---  --\n 存储层    1  22\n \\u{1b}  333   4\n\n");
+        assert_eq!(shorten("load-5b19-0007", 8), "loa…0007");
         assert!(text(Some(14)).starts_with(" Name    A\n ------  ---\n"));
     }
 }

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use openraft::alias::{SnapshotMetaOf, VoteOf};
 use openraft::async_runtime::WatchReceiver;
@@ -219,6 +220,7 @@ impl Control {
             }
             Change::RemoveCoordinator { address } => {
                 let ids = members.nodes().filter(|(_, node)| node.addr == address).map(|(&id, _)| id).collect();
+                self.check_quorum_without(&address).await?;
                 let is_voter =
                     members.voter_ids().any(|id| members.get_node(&id).is_some_and(|node| node.addr == address));
                 (COMMIT, if is_voter { ChangeMembers::RemoveVoters(ids) } else { ChangeMembers::RemoveNodes(ids) })
@@ -227,6 +229,26 @@ impl Control {
         let changed =
             timeout(patience, self.raft.change_membership(edit, false)).await.map_err(|_| ChangeError::Uncertain)?;
         changed.map(|_| self.state.borrow().revision).map_err(|error| refused(&error))
+    }
+
+    /// Once begun, a change of voters needs a majority of those that remain, and blocks all else until it has one.
+    async fn check_quorum_without(&self, leaving: &str) -> Result<(), ChangeError> {
+        let (remaining, peers) =
+            (Vec::from_iter(self.voters().into_iter().filter(|voter| voter != leaving)), self.peers.addresses());
+        let is_silent = async |voter: &String| {
+            peers.contains(voter) && !matches!(timeout(CONFIRM_LEADER, self.peers.pulse(voter)).await, Ok(Ok(_)))
+        };
+        let silent = join_all(remaining.iter().map(is_silent)).await;
+        let silent = Vec::from_iter(
+            remaining.iter().zip(silent).filter(|(_, is_silent)| *is_silent).map(|(voter, _)| voter.as_str()),
+        );
+        if silent.len() * 2 < remaining.len() {
+            return Ok(());
+        }
+        Err(ChangeError::Refused(format!(
+            "without {leaving} too few coordinators would be running; first start or remove {}",
+            silent.join(" and ")
+        )))
     }
 
     /// Answers a peer's Raft. `to` is whom it meant: a rebuilt coordinator must not vote as the one that it replaces.
@@ -260,6 +282,11 @@ impl Control {
     pub fn voters(&self) -> Vec<String> {
         let members = self.raft.metrics().borrow_watched().membership_config.membership().clone();
         members.voter_ids().filter_map(|id| Some(members.get_node(&id)?.addr.clone())).collect()
+    }
+
+    /// False too while a change of voters is half done. Asking for that change again finishes it.
+    pub fn is_settled_voter(&self) -> bool {
+        matches!(&self.raft.metrics().borrow_watched().membership_config.membership().get_joint_config()[..], [voters] if voters.contains(&self.id))
     }
 
     /// Raft stops for good when its database fails, as on a full disk.

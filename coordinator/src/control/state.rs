@@ -91,7 +91,8 @@ impl fmt::Display for Command {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let token = |secret: &Digest| u32::from_be_bytes([secret[0], secret[1], secret[2], secret[3]]);
         match self {
-            Self::Found(_) => write!(formatter, "found the cluster"),
+            Self::Found(state) if state.revision == 1 => write!(formatter, "create the cluster"),
+            Self::Found(_) => write!(formatter, "recover the cluster, and remove all other coordinators"),
             Self::IssueToken { secret, role, now, expires_at } => {
                 write!(formatter, "issue {role} token {:08x} for {} s", token(secret), expires_at.saturating_sub(*now))
             }
@@ -262,6 +263,14 @@ impl State {
             .filter_map(|authority| Some((authority.holder.clone()?, fingerprint(&authority.certificate)?)));
         let (addresses, authorities) = held.unzip();
         Members { revision: self.members_revision, addresses, authorities }
+    }
+
+    /// Whether a token with these members was issued by this cluster.
+    pub fn knows_any_of(&self, members: &Members) -> bool {
+        self.authorities
+            .iter()
+            .filter_map(|authority| fingerprint(&authority.certificate))
+            .any(|known| members.authorities.contains(&known))
     }
 
     pub fn trusts(&self, authority: &[u8]) -> bool {

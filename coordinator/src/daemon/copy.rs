@@ -4,6 +4,7 @@
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_bytes::ByteBuf;
@@ -15,16 +16,34 @@ use crate::serve::Coordinator;
 
 const CHUNK: u64 = 4 << 20;
 
+/// If all coordinators have lost their history, none must wait for the others for ever.
+const PATIENCE: Duration = Duration::from_secs(30);
+
 pub async fn open_history(coordinator: &Coordinator, directory: &Path, cap_bytes: u64) -> Result<Arc<History>> {
-    for peer in coordinator.peers.addresses() {
-        if !directory.exists() {
-            match copy(&coordinator.peers, &peer, directory).await {
-                Ok(bytes) => tracing::info!("copied {bytes} bytes of history from {peer}"),
-                Err(error) => tracing::warn!("cannot copy history from {peer}: {error:#}"),
-            }
+    let (mut failure, mut patience_left) = (None, PATIENCE);
+    for peer in coordinator.peers.addresses().iter().cycle() {
+        if directory.exists() || patience_left.is_zero() {
+            break;
         }
+        failure = match copy(&coordinator.peers, peer, directory).await {
+            Ok(bytes) => {
+                tracing::info!("copied {bytes} bytes of history from {peer}");
+                None
+            }
+            Err(error) => {
+                tracing::warn!("cannot copy history from {peer}: {error:#}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                patience_left -= Duration::from_secs(1);
+                Some(format!(
+                    "no peer's history could be copied ({error:#}); to try again, delete {} and restart",
+                    directory.display()
+                ))
+            }
+        };
     }
-    tokio::task::block_in_place(|| History::open(directory, cap_bytes)).map(Arc::new)
+    let history = tokio::task::block_in_place(|| History::open(directory, cap_bytes))?;
+    failure.into_iter().for_each(|problem| history.report_problem("copy", problem));
+    Ok(Arc::new(history))
 }
 
 async fn copy(peers: &Peers, peer: &str, directory: &Path) -> Result<u64> {

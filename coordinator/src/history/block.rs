@@ -43,6 +43,8 @@ pub struct Attendance {
     pub seconds: u32,
     /// Those among `seconds` whose calls were booked under a later one.
     pub late_seconds: u32,
+    /// Seconds in which it could not see all programs.
+    pub partial_seconds: u32,
     pub lost_calls: u64,
 }
 
@@ -51,6 +53,7 @@ impl Attendance {
         self.until = self.until.max(other.until);
         self.seconds = self.seconds.saturating_add(other.seconds);
         self.late_seconds = self.late_seconds.saturating_add(other.late_seconds);
+        self.partial_seconds = self.partial_seconds.saturating_add(other.partial_seconds);
         self.lost_calls = self.lost_calls.saturating_add(other.lost_calls);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ubdiag_protocol::batch::{Incarnation, Receipts, Row};
 use ubdiag_protocol::codec;
 use ubdiag_protocol::report::{Series, Window};
-use ubdiag_protocol::summary::{Percentile, Stats, packed};
+use ubdiag_protocol::summary::{Counts, Percentile, Stats, packed};
 
 use super::block::{Attendance, Block, BlockId, Cohort, Index, NodeInfo, Sections, Source, SourceRow};
 use super::columns;
@@ -25,19 +25,50 @@ pub struct Accepted {
     pub incarnation: Incarnation,
     pub sequence: u64,
     pub attendance: Attendance,
-    pub rows: Vec<AcceptedRow>,
+    rows: Vec<AcceptedRow>,
+    /// The rows' histograms, in one piece: a block is made series by series, across all batches.
+    histograms: Vec<u8>,
 }
 
-pub struct AcceptedRow {
-    pub series: Arc<Series>,
-    pub pid: u32,
-    pub timed: u64,
-    pub row: Row,
+struct AcceptedRow {
+    series: Arc<Series>,
+    pid: u32,
+    level: u8,
+    counts: Counts,
+    histogram: Range<u32>,
 }
 
 impl Accepted {
+    pub fn new(node: Arc<NodeInfo>, incarnation: Incarnation, sequence: u64, attendance: Attendance) -> Self {
+        Self { node, incarnation, sequence, attendance, rows: Vec::new(), histograms: Vec::new() }
+    }
+
+    pub fn reserve(&mut self, rows: &[Row]) {
+        self.rows.reserve(rows.len());
+        self.histograms.reserve(rows.iter().map(|row| row.histogram.len()).sum());
+    }
+
+    /// Checks the row's histogram, so that no later step can fail on it.
+    pub fn push(&mut self, series: Arc<Series>, pid: u32, row: &Row) -> Result<(), packed::Malformed> {
+        let (mut timed, start) = (0_u64, self.histograms.len() as u32);
+        packed::unpack(&row.histogram, |_, count| timed = timed.wrapping_add(count))?;
+        self.histograms.extend_from_slice(&row.histogram);
+        self.rows.push(AcceptedRow {
+            series,
+            pid,
+            level: row.level(),
+            counts: row.counts(timed),
+            histogram: start..self.histograms.len() as u32,
+        });
+        Ok(())
+    }
+
     pub fn second(&self) -> u64 {
         self.attendance.until - 1
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&self.rows[..]) + self.histograms.len()
     }
 }
 
@@ -52,14 +83,26 @@ pub fn from_batches(draft: &mut Draft, batches: &[Accepted]) {
     let second = batches[0].second();
     let mut builder = Builder::new(draft, roster, 0, Window { from: second, to: second + 1 }, Vec::new());
     let mut by_address = foldhash::HashMap::<*const Series, (&Series, Vec<SourceRow>)>::default();
+    let mut runs = Vec::new();
     for batch in batches {
-        for rows in batch.rows.chunk_by(|a, b| a.pid == b.pid) {
-            let source = builder.source(&batch.node, rows[0].pid);
-            for AcceptedRow { series, timed, row, .. } in rows {
-                let row =
-                    SourceRow { source, level: row.level(), counts: row.counts(*timed), histogram: &row.histogram };
-                by_address.entry(Arc::as_ptr(series)).or_insert_with(|| (series, Vec::new())).1.push(row);
-            }
+        runs.extend(
+            batch
+                .rows
+                .chunk_by(|a, b| a.pid == b.pid)
+                .map(|rows| (builder.source(&batch.node, rows[0].pid), rows, &batch.histograms)),
+        );
+    }
+    // So that each series' rows come in order.
+    runs.sort_unstable_by_key(|&(source, ..)| source);
+    for (source, rows, histograms) in runs {
+        for AcceptedRow { series, level, counts, histogram, .. } in rows {
+            let row = SourceRow {
+                source,
+                level: *level,
+                counts: *counts,
+                histogram: &histograms[histogram.start as usize..histogram.end as usize],
+            };
+            by_address.entry(Arc::as_ptr(series)).or_insert_with(|| (series, Vec::new())).1.push(row);
         }
     }
     let mut by_series = BTreeMap::<&Series, Vec<SourceRow>>::new();
@@ -225,8 +268,10 @@ impl<'a> Builder<'a> {
     fn add(&mut self, series: Series, rows: &mut [SourceRow]) -> Result<(), packed::Malformed> {
         let (draft, scratch) = (&mut *self.draft, &mut self.scratch);
         let cohort_of = |row: &SourceRow| self.cohort_of_source[row.source as usize];
-        // The rows are large and their keys small, so the keys are what is sorted.
-        rows.sort_by_cached_key(|row| row.source);
+        if !rows.is_sorted_by_key(|row| row.source) {
+            // The rows are large and their keys small, so the keys are what is sorted.
+            rows.sort_by_cached_key(|row| row.source);
+        }
         let has_one_cohort = rows.first().map(cohort_of) == rows.last().map(cohort_of);
         let mut cohorts = Vec::new();
         scratch.summary.clear();

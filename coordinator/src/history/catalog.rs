@@ -129,7 +129,9 @@ impl Catalog {
 
     /// Files past their tier's time, and then enough to get under the caps: the finest and oldest of those that have
     /// been rolled up, and only after all of these the oldest that have not.
-    pub fn due_for_dropping(&self, now: u64, disk_cap: u64, memory_cap: u64) -> Vec<Arc<File>> {
+    ///
+    /// `downtime`, before this start, does not age a file: it may be no more than a clock that is wrong.
+    pub fn due_for_dropping(&self, now: u64, downtime: Window, disk_cap: u64, memory_cap: u64) -> Vec<Arc<File>> {
         let blocks = Vec::from_iter(self.blocks());
         let describe = |blocks: &[&'_ Arc<Block>]| Candidate {
             file: &self.blocks[&blocks[0].id].file,
@@ -139,7 +141,12 @@ impl Catalog {
         };
         let mut candidates: Vec<_> = blocks.chunk_by(|a, b| a.id.0 == b.id.0).map(describe).collect();
         candidates.sort_by_key(|file| {
-            (!file.is_expired(now), !file.is_rolled_up, if file.is_rolled_up { file.tier } else { 0 }, file.end)
+            (
+                !file.is_expired(now, downtime),
+                !file.is_rolled_up,
+                if file.is_rolled_up { file.tier } else { 0 },
+                file.end,
+            )
         });
         let size = |candidate: &Candidate| candidate.file.length.next_multiple_of(FILE_BLOCK);
         let used = |on_disk| {
@@ -148,7 +155,7 @@ impl Catalog {
         let mut excess = [used(false).saturating_sub(memory_cap), used(true).saturating_sub(disk_cap)];
         let is_due = |candidate: &&Candidate| {
             let excess = &mut excess[usize::from(candidate.file.is_on_disk())];
-            let is_due = candidate.is_expired(now) || *excess > 0;
+            let is_due = candidate.is_expired(now, downtime) || *excess > 0;
             *excess = excess.saturating_sub(size(candidate));
             is_due
         };
@@ -157,9 +164,9 @@ impl Catalog {
 }
 
 impl Candidate<'_> {
-    fn is_expired(&self, now: u64) -> bool {
+    fn is_expired(&self, now: u64, downtime: Window) -> bool {
         let last = TIERS.len() - 1;
         let tier = if self.is_rolled_up { usize::from(self.tier).min(last) } else { last };
-        self.end + TIERS[tier].kept_for <= now
+        self.end + TIERS[tier].kept_for + if self.end <= downtime.from { downtime.seconds() } else { 0 } <= now
     }
 }

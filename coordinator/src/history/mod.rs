@@ -15,9 +15,10 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use ubdiag_protocol::batch::Receipts;
+use ubdiag_protocol::report::Window;
 
 pub use block::{Attendance, Block, NodeInfo, Sections};
-pub use build::{Accepted, AcceptedRow};
+pub use build::Accepted;
 use catalog::TIERS;
 pub use catalog::{Catalog, Plan};
 use file::Draft;
@@ -58,6 +59,7 @@ struct Writer {
     buffer: Vec<u8>,
     /// Set while the disk takes nothing, if data has had to be dropped from memory.
     owes_resending: bool,
+    downtime: Option<Window>,
 }
 
 #[derive(Default)]
@@ -65,9 +67,17 @@ struct Intake {
     /// The batches that are in a root or in `waiting`.
     held: ReceiptsByNode,
     waiting: Vec<Accepted>,
-    waiting_bytes: usize,
+    /// By [`Timeliness`], the size of `waiting`.
+    waiting_bytes: [usize; 2],
     /// History before this second has been dropped, and is not taken in again.
     dropped_until: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Timeliness {
+    Live,
+    /// From a backlog.
+    Late,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -81,7 +91,7 @@ impl History {
         Ok(Self {
             directory: directory.to_owned(),
             cap_bytes,
-            writer: Mutex::new(Writer { next_file, buffer: Vec::new(), owes_resending: false }),
+            writer: Mutex::new(Writer { next_file, buffer: Vec::new(), owes_resending: false, downtime: None }),
             intake: Mutex::new(Intake { held, ..Intake::default() }),
             view: watch::Sender::new(View { catalog: Arc::new(catalog), sealed_until: 0, problems }),
             losses: watch::Sender::new(0),
@@ -90,6 +100,12 @@ impl History {
 
     pub fn view(&self) -> View {
         self.view.borrow().clone()
+    }
+
+    /// Has every report say so.
+    pub fn report_problem(&self, kind: &'static str, problem: String) {
+        tracing::error!("{problem}");
+        self.view.send_modify(|view| _ = view.problems.insert(kind, problem));
     }
 
     pub fn watch(&self) -> watch::Receiver<View> {
@@ -116,12 +132,12 @@ impl History {
         sealed_until.saturating_sub(catalog::GRACE_SECONDS) / TIERS[1].seconds
     }
 
-    pub fn waiting_bytes(&self) -> usize {
-        self.intake.lock().waiting_bytes
+    pub fn waiting_bytes(&self, timeliness: Timeliness) -> usize {
+        self.intake.lock().waiting_bytes[timeliness as usize]
     }
 
     /// A batch that is here already is ignored, so batches may be replayed in any order.
-    pub fn accept(&self, batch: Accepted) -> Result<(), TooFragmented> {
+    pub fn accept(&self, batch: Accepted, timeliness: Timeliness) -> Result<(), TooFragmented> {
         let intake = &mut *self.intake.lock();
         if !intake.held.contains_key(&batch.node.name) {
             intake.held.insert(batch.node.name.clone(), Receipts::default());
@@ -136,7 +152,7 @@ impl History {
             return Err(TooFragmented);
         }
         held.insert(batch.incarnation, batch.sequence..batch.sequence + 1);
-        intake.waiting_bytes += weight(&batch);
+        intake.waiting_bytes[timeliness as usize] += batch.bytes();
         intake.waiting.push(batch);
         Ok(())
     }
@@ -146,10 +162,13 @@ impl History {
     /// The file is not synced. If a crash takes it, its receipts go with it, and the agents send those batches again.
     pub fn seal(&self, until: u64) {
         let mut writer = self.writer.lock();
+        writer
+            .downtime
+            .get_or_insert_with(|| Window { from: self.view().catalog.span().map_or(0, |span| span.to), to: until });
         let mut batches = {
             let intake = &mut *self.intake.lock();
             let due: Vec<_> = intake.waiting.extract_if(.., |batch| batch.second() < until).collect();
-            intake.waiting_bytes = intake.waiting.iter().map(weight).sum();
+            intake.waiting_bytes = [intake.waiting.iter().map(Accepted::bytes).sum(), 0];
             due
         };
         if !batches.is_empty() {
@@ -231,7 +250,8 @@ impl History {
 
     fn drop_old(&self, writer: &mut Writer) {
         let View { catalog, sealed_until, .. } = self.view();
-        let files = catalog.due_for_dropping(sealed_until, self.cap_bytes, MEMORY_CAP);
+        let files =
+            catalog.due_for_dropping(sealed_until, writer.downtime.unwrap_or_default(), self.cap_bytes, MEMORY_CAP);
         drop(catalog);
         for file in files {
             let mut roots = Vec::new();
@@ -296,11 +316,6 @@ impl History {
             view.problems.insert("write", problem).is_none()
         });
     }
-}
-
-fn weight(batch: &Accepted) -> usize {
-    size_of::<Accepted>()
-        + batch.rows.iter().map(|row| size_of::<AcceptedRow>() + row.row.histogram.len()).sum::<usize>()
 }
 
 #[cfg(test)]

@@ -50,19 +50,11 @@ impl World {
     }
 
     fn report(&self, history: &History, node: usize, second: u64) {
-        let row = |(series, pid, stats): (_, _, Stats)| AcceptedRow {
-            series: Arc::new(series),
-            pid,
-            timed: stats.counts.timed,
-            row: Row::new(0, &stats),
-        };
-        let (attendance, rows) = (
-            Attendance { until: second + 1, seconds: 1, ..Attendance::default() },
-            self.calls(node, second).map(row).collect(),
-        );
-        history
-            .accept(Accepted { node: self.nodes[node].clone(), incarnation: 1, sequence: second, attendance, rows })
-            .unwrap();
+        let attendance = Attendance { until: second + 1, seconds: 1, ..Attendance::default() };
+        let mut batch = Accepted::new(self.nodes[node].clone(), 1, second, attendance);
+        self.calls(node, second)
+            .for_each(|(series, pid, stats)| batch.push(Arc::new(series), pid, &Row::new(0, &stats)).unwrap());
+        history.accept(batch, Timeliness::Live).unwrap();
     }
 
     /// Lives through all its seconds, sealing and rolling up as a coordinator does.
@@ -181,6 +173,11 @@ fn totals_between_marks_stay_exact_through_every_tier_and_other_windows_say_how_
         assert_eq!(world.check(&history, &between(0, u64::MAX)), Window { from: START + 3590, to: START + 8 * DAY });
     }
     let history = world.open(u64::MAX);
+    let bytes = history.view().catalog.bytes();
+    history.seal(START + 4000 * DAY);
+    assert!(history.view().catalog.bytes() >= bytes, "a start with a clock that is years ahead drops nothing");
+    let history = world.open(u64::MAX);
+    history.seal(START);
     history.seal(START + 30 * DAY);
     assert_eq!(world.check(&history, &between(0, u64::MAX)).from, START + 3590);
     history.seal(START + 38 * DAY);
@@ -244,7 +241,7 @@ fn damage_to_any_file_is_never_a_wrong_answer_and_a_replay_mends_it() {
     for victim in whole.keys().flat_map(|victim| [victim; 6]) {
         paths().for_each(|path| std::fs::remove_file(path).unwrap());
         for (path, mut bytes) in whole.clone() {
-            let at = random.usize(12..bytes.len());
+            let at = random.usize(..bytes.len());
             bytes[at] ^= u8::from(path == *victim);
             std::fs::write(path, bytes).unwrap();
         }

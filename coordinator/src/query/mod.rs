@@ -31,15 +31,17 @@ pub enum QueryError {
 pub struct Context {
     pub members: Vec<Member>,
     pub marks: BTreeMap<String, u64>,
+    /// How far sealing lags behind the clock, if that is more than usual.
+    pub behind_seconds: Option<u64>,
 }
 
 pub fn points(view: &View, context: &Context, query: &PointsQuery) -> Result<PointsReport, QueryError> {
     let plan = plan(view, context, &query.scope)?;
-    let points =
+    let points: Vec<_> =
         merge::rows(&plan.blocks, query, merge::Wanted::Spread)?.into_iter().map(|merged| merged.row).collect();
     Ok(PointsReport {
         window: plan.window,
-        coverage: coverage::of(view, &plan, &context.members, &query.scope),
+        coverage: coverage::of_points(view, &plan, context, query, &points),
         points,
     })
 }
@@ -49,7 +51,7 @@ pub fn coverage(
     context: &Context,
     scope: &Scope,
 ) -> Result<ubdiag_protocol::report::Coverage, QueryError> {
-    Ok(coverage::of(view, &plan(view, context, scope)?, &context.members, scope))
+    Ok(coverage::of(view, &plan(view, context, scope)?, context, scope))
 }
 
 pub fn history(
@@ -70,11 +72,7 @@ pub fn history(
         )));
     }
     let mut report = HistoryReport {
-        whole: PointsReport {
-            window: whole.window,
-            coverage: coverage::of(view, &whole, &context.members, &query.scope),
-            points: Vec::new(),
-        },
+        whole: PointsReport { window: whole.window, coverage: Default::default(), points: Vec::new() },
         steps: Vec::new(),
         series: BTreeMap::new(),
         marks: context
@@ -102,6 +100,7 @@ pub fn history(
         from = part.window.to;
     }
     report.whole.points = rows.into_iter().map(|merged| merged.row).collect();
+    report.whole.coverage = coverage::of_points(view, &whole, context, query, &report.whole.points);
     report.series = report.whole.points.iter().map(|row| (row.series.clone(), row.group.clone())).zip(series).collect();
     Ok(report)
 }
@@ -118,6 +117,10 @@ fn plan(view: &View, context: &Context, scope: &Scope) -> Result<Plan, QueryErro
     let (from, to) = (resolve(&scope.from)?, resolve(&scope.to)?);
     if from > to && scope.to != Moment::Ago(0) {
         return Err(QueryError::Refused(format!("the window ends {} s before it begins", from - to)));
+    }
+    // A mark lies up to two seconds ahead of what has been sealed.
+    if from > view.sealed_until + 2 {
+        return Err(QueryError::Refused(format!("the window begins {} s in the future", from - view.sealed_until)));
     }
     let to = to.min(view.sealed_until);
     let from = from.max(view.catalog.span().map_or(to, |span| span.from)).min(to);

@@ -36,6 +36,9 @@ const CATCHING_UP: Duration = Duration::from_secs(10);
 /// More than a client's head start for its first choice, so that a coordinator in better shape answers first.
 const RELUCTANCE: Duration = Duration::from_millis(400);
 
+/// Sealing is this far behind only if the disk or the CPU is failing it.
+const STALLED_SECONDS: u64 = 4;
+
 /// All that a running coordinator has.
 pub struct Coordinator {
     pub identity: Arc<Identity>,
@@ -153,6 +156,14 @@ impl Coordinator {
             let _ = timeout(GREETING_TIMEOUT, connection.closed()).await;
             return Ok(());
         }
+        // Raft may not have brought this coordinator the news of an enrolment yet.
+        if let Some((_, name)) = &leaf.identity {
+            let _ = timeout(
+                Duration::from_secs(1),
+                self.state.subscribe().wait_for(|state| state.identities.contains_key(name)),
+            )
+            .await;
+        }
         let caller = {
             // Entered under the state's lock, so that no revocation falls between the two.
             let state = self.state.borrow();
@@ -204,9 +215,12 @@ impl Coordinator {
     }
 
     async fn defer_to_peers(&self) -> Result<(), Closing> {
-        let is_new = self.history()?.1.elapsed() < CATCHING_UP;
+        let ((history, since), now) = (self.history()?, self.clock.second());
+        let is_catching_up =
+            since.elapsed() < CATCHING_UP && !self.nodes.silent_since(&self.state.borrow(), 0).is_empty();
+        let is_stalled = history.view().sealed_until + STALLED_SECONDS < now;
         let is_cut_off = self.led_at.lock().is_none_or(|led_at| led_at.elapsed() > Duration::from_secs(3));
-        if (is_new || is_cut_off) && !self.peers.addresses().is_empty() {
+        if (is_catching_up || is_stalled || is_cut_off) && !self.peers.addresses().is_empty() {
             tokio::time::sleep(RELUCTANCE).await;
         }
         Ok(())
@@ -235,6 +249,7 @@ impl Coordinator {
             (if caller.role == Role::Coordinator { Limit::Report } else { Limit::Request }, peer::Copy::default());
         loop {
             let (outgoing, incoming) = connection.accept_bi().await.map_err(LinkError::from)?;
+            self.state.borrow().confirm(caller)?;
             let (coordinator, connection, caller, copy) =
                 (self.clone(), connection.clone(), caller.clone(), copy.clone());
             tokio::spawn(async move {

@@ -49,7 +49,8 @@ impl Coordinator {
             Request::Status => self.status().await,
             Request::Token { role, ttl_seconds } => {
                 let (secret, now) = (Secret::random(), self.clock.second());
-                let expires_at = self.clock.now_ns().div_ceil(SECOND_NS).saturating_add(ttl_seconds);
+                // The second that is under way does not count.
+                let (now, expires_at) = (now + 1, (now + 1).saturating_add(ttl_seconds));
                 self.command(caller, Command::IssueToken { secret: secret.digest(), role, now, expires_at }).await?;
                 Ok(Response::Token(Token { role, members: self.state.borrow().members(), secret }.reveal()))
             }
@@ -63,9 +64,15 @@ impl Coordinator {
             Request::Revoke { name } => self.command(caller, Command::Revoke { name }).await,
             Request::Remove { name } => self.remove(caller, name).await,
             Request::Leave => {
-                // Or it would be turned out before it had its answer.
+                // It is turned out a little later than others would be, so that it gets its answer.
                 self.callers.lock().remove(&connection.stable_id());
-                self.command(caller, Command::Remove { name: caller.name.clone() }).await
+                let (answer, connection) =
+                    (self.command(caller, Command::Remove { name: caller.name.clone() }).await, connection.clone());
+                tokio::spawn(async move {
+                    let _ = timeout(Duration::from_secs(2), connection.closed()).await;
+                    link::Refusal::Unavailable.close(&connection, "the node has asked to leave");
+                });
+                answer
             }
             Request::Peer(_) => Err("that is for coordinators".into()),
         }
@@ -82,9 +89,11 @@ impl Coordinator {
     ) -> Result<T, String> {
         let _turn = self.queries.acquire().await;
         let history = self.history().map_err(|closing| closing.1)?.0.clone();
+        let behind_seconds = Some(self.clock.second().saturating_sub(history.view().sealed_until))
+            .filter(|&behind| behind > super::STALLED_SECONDS);
         let context = {
             let state = self.state.borrow();
-            Context { members: self.nodes.members(&state), marks: state.marks.clone() }
+            Context { members: self.nodes.members(&state), marks: state.marks.clone(), behind_seconds }
         };
         let run = move |view: &View| match run(view, &context) {
             Err(QueryError::Read(error)) => Err(error),
@@ -177,8 +186,12 @@ impl Coordinator {
     /// Calls that ended before the request lie before the mark, and calls that end after the answer lie after it.
     async fn mark(&self, caller: &Caller, name: String) -> Answer {
         ubdiag_protocol::report::check_mark_name(&name)?;
-        let second = (self.clock.now_ns() + MARK_MARGIN_NS) / SECOND_NS + 1;
-        self.command(caller, Command::Mark { name, second }).await?;
+        let mut second = 0;
+        // A mark that was slow to commit may lie inside a block that has been rolled up meanwhile.
+        while second < self.clock.second() {
+            second = (self.clock.now_ns() + MARK_MARGIN_NS) / SECOND_NS + 1;
+            self.command(caller, Command::Mark { name: name.clone(), second }).await?;
+        }
         let deadline = Instant::now() + MARK_PATIENCE;
         let history = &self.history().map_err(|closing| closing.1)?.0;
         while Instant::now() < deadline && (self.nodes.behind(second) > 0 || !history.has_sealed(second)) {

@@ -73,7 +73,7 @@ fn transport() -> TransportConfig {
         // One data centre, as a rule. The default would take a second to resend a lost handshake.
         .initial_rtt(Duration::from_millis(50))
         .max_concurrent_bidi_streams(32_u32.into())
-        .max_concurrent_uni_streams(0_u32.into())
+        .max_concurrent_uni_streams(1_u32.into())
         .datagram_receive_buffer_size(None)
         .stream_receive_window((256_u32 << 10).into())
         .receive_window((1_u32 << 20).into())

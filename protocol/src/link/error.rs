@@ -44,8 +44,16 @@ pub enum LinkError {
     Codec(#[from] CodecError),
     #[error("{0}")]
     Other(String),
-    #[error("{}", .0.iter().map(|(address, error)| format!("{address}: {error}")).collect::<Vec<_>>().join("; "))]
+    #[error("{}", describe_each(.0))]
     Each(Vec<(String, LinkError)>),
+}
+
+/// Addresses with the same error share it.
+fn describe_each(errors: &[(String, LinkError)]) -> String {
+    let mut addresses = std::collections::BTreeMap::<String, Vec<&str>>::new();
+    errors.iter().for_each(|(address, error)| addresses.entry(error.to_string()).or_default().push(address));
+    Vec::from_iter(addresses.into_iter().map(|(error, addresses)| format!("{}: {error}", addresses.join(", "))))
+        .join(" | ")
 }
 
 impl LinkError {

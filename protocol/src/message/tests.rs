@@ -30,7 +30,7 @@ fn framed(message: &impl Serialize) -> String {
 fn golden_bytes() {
     let hello = Hello::Agent { name: "n1".into(), labels: [("k".into(), "v".into())].into(), version: "1".into() };
     assert_eq!(framed(&hello), "0b0000000100 01 026e31 01016b0176 0131".replace(' ', ""));
-    let expected = "220000000100 02 09 04 fc00d2496b 07 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
+    let expected = "230000000100 02 09 04 fc00d2496b 07 00 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
     assert_eq!(framed(&batch()), expected.replace(' ', ""));
     let query = PointsQuery { scope: Scope::last(300), selection: Selection::default(), by: GroupBy::Node };
     assert_eq!(framed(&Request::Points(query)), "0e0000000100 00 00fb2c01 0000 00 00 00000000 01".replace(' ', ""));

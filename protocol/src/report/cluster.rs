@@ -107,6 +107,8 @@ pub struct Coverage {
     pub gap_seconds: BTreeMap<String, u64>,
     /// Nodes whose figures include calls from this many seconds in which their agent was not running.
     pub late_seconds: BTreeMap<String, u64>,
+    /// Nodes that could not see all their programs for this many seconds.
+    pub partial_seconds: BTreeMap<String, u64>,
     /// Calls that programs could not record, by node.
     pub lost_calls: BTreeMap<String, u64>,
     pub notes: Vec<String>,

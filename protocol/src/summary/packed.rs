@@ -15,6 +15,8 @@ use super::Histogram;
 const HEADER_BITS: usize = 34;
 /// What one unaligned 64-bit load is sure to hold.
 const WIDEST: u32 = 56;
+/// More than every bucket at its largest count takes.
+const MOST_BYTES: usize = 40 * ubdiag_buckets::COUNT;
 /// Enough for a usual second in one go, and little enough to clear quickly.
 const ONES_AT_ONCE: usize = 184;
 
@@ -115,6 +117,9 @@ pub fn unpack(bytes: &[u8], visit: impl FnMut(usize, u64)) -> Result<(), Malform
         return Ok(());
     }
     let header = get(bytes, 0);
+    if bytes.len() > MOST_BYTES {
+        return Err(Malformed);
+    }
     // The widths of a second or ten of calls get code of their own, in which the shifts are constants.
     match ((header >> 24 & 15) as u32, (header >> 28 & 63) as u32) {
         (0, 0) => unpack_with(bytes, 0, 0, visit),

@@ -87,12 +87,21 @@ impl Authority {
 
     /// Valid from a day before `now`, which allows for wrong clocks, until 7 days after it.
     pub fn issue(&self, key: &PublicKey, role: Role, name: &str, now: u64) -> Result<Vec<u8>> {
+        self.sign(key, role, name, now, false)
+    }
+
+    /// Only for the CA's own holder, so that retiring the CA ends all of its power to pass for a coordinator.
+    pub fn issue_to_serve(&self, key: &PublicKey, name: &str, now: u64) -> Result<Vec<u8>> {
+        self.sign(key, Role::Coordinator, name, now, true)
+    }
+
+    fn sign(&self, key: &PublicKey, role: Role, name: &str, now: u64, may_serve: bool) -> Result<Vec<u8>> {
         let time = |second| rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(second);
         let mut parameters = CertificateParams::default();
         parameters.distinguished_name.push(DnType::CommonName, format!("ubdiag {role}"));
         parameters.subject_alt_names = vec![SanType::URI(format!("ubdiag:{role}/{name}").try_into()?)];
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        if role == Role::Coordinator {
+        if may_serve {
             parameters.subject_alt_names.push(SanType::DnsName(SERVER_NAME.try_into()?));
             parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }

@@ -11,7 +11,7 @@ use super::{Key, Members, Role};
 use crate::files::{self, FormatError};
 use crate::message::Welcome;
 
-const FORMAT: u32 = 1;
+const FORMAT: u16 = 1;
 
 #[derive(Clone)]
 pub struct Credentials {
@@ -25,7 +25,7 @@ pub struct Credentials {
 
 #[derive(Serialize, Deserialize)]
 struct File {
-    format: u32,
+    format: u16,
     role: Role,
     name: String,
     coordinators: Vec<String>,

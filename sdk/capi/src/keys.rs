@@ -39,7 +39,7 @@ pub struct KeyTable {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ubdiag_declare(table: &KeyTable) {
     (table.name_program)();
-    let is_attached = raw::settings().is_some();
+    let is_attached = raw::status().gate != 0;
     for (key, default) in DEFAULT_POINTS.iter().enumerate().take(table.count as usize).skip(1) {
         if !is_attached || default.load(Relaxed) == 0 {
             // SAFETY: the caller's promise, and `key` is below `count`.

@@ -6,20 +6,9 @@ mod keys;
 use std::ffi::{CStr, c_char, c_int};
 
 use ubdiag::layout::region::Region;
-use ubdiag::raw::{self, Span};
+use ubdiag::raw::{self, Span, Status};
 
 pub use keys::*;
-
-/// What the collectors on this host ask for. All zero while the process is not attached.
-#[derive(Default)]
-#[repr(C)]
-pub struct Status {
-    pub attached: bool,
-    pub perflog: bool,
-    /// Points up to this level record.
-    pub gate: u8,
-    pub cores: u32,
-}
 
 /// The id of the point with these names, for `ubdiag_span.point`. Look it up once and keep it.
 ///
@@ -74,15 +63,16 @@ pub unsafe extern "C" fn ubdiag_set_program(name: *const c_char) {
     }
 }
 
-/// Selects the region, ahead of `UBDIAG_SHM_PATH`. False if `name` is not `NAME`, `/NAME` or `/dev/shm/NAME`.
+/// Selects the region, ahead of `UBDIAG_SHM_PATH`, or with null leaves it to that. False if `name` is not `NAME`,
+/// `/NAME` or `/dev/shm/NAME`. It has no effect once the process is attached.
 ///
 /// # Safety
 /// `name` is null or a string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ubdiag_set_region(name: *const c_char) -> bool {
     // SAFETY: the caller's promise.
-    let name = str::from_utf8(unsafe { text(name) }).unwrap_or_default();
-    Region::parse(name).map(raw::select_region).is_ok()
+    let parse = || Region::parse(str::from_utf8(unsafe { text(name) }).unwrap_or_default());
+    (!name.is_null()).then(parse).transpose().map(raw::select_region).is_ok()
 }
 
 /// Attaches now if a collector is running. Points do this by themselves.
@@ -99,12 +89,7 @@ pub extern "C" fn ubdiag_detach() {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ubdiag_get_status() -> Status {
-    raw::settings().map_or_else(Status::default, |settings| Status {
-        attached: true,
-        perflog: settings.perflog,
-        gate: settings.gate,
-        cores: settings.cores,
-    })
+    raw::status()
 }
 
 /// # Safety

@@ -22,7 +22,7 @@ public:
     /// Attaches if a collector is running. Does nothing if already attached.
     void Init(const PerfConfig& config) {
         // The default name leaves the choice to UBDIAG_SHM_PATH.
-        if (config.shmName != PerfConfig{}.shmName) ubdiag_set_region(config.shmName.c_str());
+        ubdiag_set_region(config.shmName == PerfConfig{}.shmName ? nullptr : config.shmName.c_str());
         ubdiag_set_program(config.programName.c_str());
         ubdiag_attach();
     }
@@ -31,7 +31,7 @@ public:
     /// Detaches. What was recorded stays readable, and the next point attaches again.
     void Shutdown() { ubdiag_detach(); }
 
-    bool IsInitialized() const { return ubdiag_get_status().attached; }
+    bool IsInitialized() const { return LevelGate() != 0; }
     bool IsLevelEnabled(PerfLevel level) const { return static_cast<uint8_t>(level) <= LevelGate(); }
     bool IsPerfLogEnabled() const { return ubdiag_get_status().perflog; }
     uint8_t LevelGate() const { return ubdiag_get_status().gate; }

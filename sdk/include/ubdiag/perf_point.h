@@ -28,7 +28,8 @@ using IfKey = std::enable_if_t<std::is_enum_v<Key> || std::is_convertible_v<Key,
 
 #ifdef UBDIAG_DISABLE
 
-class PerfPoint {
+// A point that is only constructed, to warm up, must not be an unused variable.
+class [[maybe_unused]] PerfPoint {
 public:
     template <class Key, detail::IfKey<Key> = 0>
     UBDIAG_INLINE constexpr explicit PerfPoint(Key, PerfLevel = PerfLevel::SUB_SYSTEM) noexcept {}

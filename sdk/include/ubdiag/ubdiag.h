@@ -31,12 +31,11 @@ typedef struct ubdiag_span {
     bool global;
 } ubdiag_span;
 
-// What the collectors on this host ask for. All zero while the process is not attached.
+// What the collectors ask for. All zero unless attached.
 typedef struct ubdiag_status {
-    bool attached;
-    bool perflog;
     // Points up to this level record.
     uint8_t gate;
+    bool perflog;
     uint32_t cores;
 } ubdiag_status;
 
@@ -87,7 +86,8 @@ UBDIAG_API void ubdiag_record(const struct ubdiag_span *span, uint64_t nanosecon
 // `name` is null or a string.
 UBDIAG_API void ubdiag_set_program(const char *name);
 
-// Selects the region, ahead of `UBDIAG_SHM_PATH`. False if `name` is not `NAME`, `/NAME` or `/dev/shm/NAME`.
+// Selects the region, ahead of `UBDIAG_SHM_PATH`, or with null leaves it to that. False if `name` is not `NAME`,
+// `/NAME` or `/dev/shm/NAME`. It has no effect once the process is attached.
 //
 // # Safety
 // `name` is null or a string.

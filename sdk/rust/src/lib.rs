@@ -29,7 +29,7 @@ pub use point::{Guard, Point};
 #[doc(hidden)]
 pub mod raw {
     pub use crate::recorder::process::{
-        attach, detach, is_program_named, is_recording, name_program, register, select_region, settings,
+        Status, attach, detach, is_program_named, is_recording, name_program, register, select_region, status,
     };
     pub use crate::span::Span;
     pub use crate::sys::clock::{counter, monotonic_ns};

@@ -15,7 +15,7 @@ use crate::raw_agent::{self, block_on};
 #[test]
 fn wrong_expired_and_foreign_tokens_are_refused_with_their_cause() {
     let (host, elsewhere, node) = (Host::local("head"), Host::local("elsewhere"), Host::local("n1"));
-    let ((cluster, coordinator), (other, _other_coordinator)) = (Cluster::found(&host), Cluster::found(&elsewhere));
+    let ((cluster, coordinator), (other, other_coordinator)) = (Cluster::found(&host), Cluster::found(&elsewhere));
     let (good, brief) = (cluster.token("agent"), cluster.run("token --role agent --ttl 1s").success());
     let parsed: Token = good.parse().unwrap();
     let mut foreign: Token = other.token("agent").parse().unwrap();
@@ -36,6 +36,9 @@ fn wrong_expired_and_foreign_tokens_are_refused_with_their_cause() {
         !node.shm().join(format!("{}.agent", node.region)).exists(),
         "programs do not record for an agent that was refused"
     );
+    other_coordinator.terminate().success();
+    run(&mut elsewhere.coordinator_command(&format!("--join {}", cluster.token("coordinator"))))
+        .fails_with("for another cluster");
     let _agent = node.agent(&format!("--join {good}"));
     assert!(!coordinator.log().contains(&good) && coordinator.log().contains("enrol agent \"n1\" with token"));
 }

@@ -102,6 +102,7 @@ fn the_first_coordinator_can_be_destroyed_for_good_and_rebuilt() {
     n2.drive("app", &["record 0 5 7"]);
     cluster.expect_ticks(17);
     run(&mut c1.coordinator_command(&format!("--join {}", cluster.token("coordinator")))).fails_with("cluster remove");
+    cluster.run(&format!("remove {}", c2.coordinator_address())).fails_with("too few coordinators would be running");
     cluster.run(&format!("remove {}", c1.coordinator_address())).success();
     assert_eq!(addresses(&cluster, false), [""; 0]);
     let _rebuilt = cluster.add_coordinator(&c1);
@@ -164,13 +165,17 @@ fn a_backup_restores_the_cluster_on_another_address() {
     second.terminate().success();
     let (address, backup) = (spare.coordinator_address(), c2.path("coordinator"));
     spare.shell(&format!("cp -a {} coordinator", backup.display())).success();
+    spare
+        .ubdiag(&format!("coordinator --data-dir coordinator --listen {address} --recover"))
+        .fails_with("is running; stop all of them");
     drop(first);
     node.drive("app", &["record 0 5 7"]);
 
     let restore = format!("coordinator --data-dir coordinator --listen {address}");
     let refused = spare.ubdiag(&format!("{restore} --advertise {address}"));
     refused.fails_with("the cluster knows this coordinator as");
-    let restored = Process::spawn(&mut spare.ubdiag_command(&format!("{restore} --recover --new-admin")));
+    spare.ubdiag(&format!("{restore} --recover")).success();
+    let restored = Process::spawn(&mut spare.ubdiag_command(&format!("{restore} --new-admin")));
     restored.wait_for_log("coordinator is listening");
     let cluster = Cluster { host: &spare, file: spare.path("coordinator/admin.toml") };
     assert_eq!((cluster.leader(), number(&cluster.expect_ticks(10)["coverage"]["expected"])), (address, 1));

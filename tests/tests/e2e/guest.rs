@@ -33,6 +33,25 @@ fn a_fiber_may_end_on_another_thread_and_the_program_may_close_all_descriptors()
 }
 
 #[test]
+fn forks_that_race_with_the_sdk_hang_neither_parent_nor_child() {
+    let host = Host::started();
+    host.drive("app", &["contended-forks 300"]);
+    assert_eq!(columns(&host.show(""), &["point", "good"]), ["Point0 600", "Point3 300"]);
+}
+
+#[test]
+fn it_takes_little_address_space_so_that_mlockall_still_works() {
+    let host = Host::local("here");
+    let mut driver = host.driver("app");
+    driver.ask("record 0 5");
+    let before = driver.memory("VmSize");
+    host.ubdiag("start").success();
+    sleep_ms(1050);
+    driver.ask("record 0 5");
+    assert!(host.segments().len() == 1 && driver.memory("VmSize") - before < 1 << 20);
+}
+
+#[test]
 fn a_thousand_killed_writers_pile_nothing_up_and_harm_no_other() {
     let host = Host::started();
     host.drive("app", &["massacre 1000"]);

@@ -32,7 +32,7 @@ fn damaged_segments_are_named_and_the_rest_is_reported() {
     }
     assert_eq!(columns(&host.show(""), &["program", "good"]), ["healthy 7"]);
     host.ubdiag("show --strict-snapshot").fails_with("not whole");
-    cluster.expect_ticks(7);
+    assert!(cluster.expect_ticks(7)["coverage"]["partial_ns"]["here"].is_u64());
     paths.iter().for_each(|path| agent.wait_for_log(path));
     assert_eq!(cluster.json("node here")["notes"].as_array().unwrap().len(), paths.len());
     host.shell("$UBDIAG clear; $UBDIAG restart; $UBDIAG stop").success();

@@ -119,6 +119,15 @@ fn a_call_is_booked_under_its_own_second_or_the_next() {
     assert_eq!(between(&middle.to_string(), "after"), 40);
     cluster.run("show --since nowhere").fails_with("no mark named");
     cluster.run("show --from after --to before").fails_with("before it begins");
+    cluster.run("show --since 2999-01-01T00:00:00Z").fails_with("in the future");
+    for (words, note) in [
+        ("--since 2001-01-01T00:00:00Z", "history begins"),
+        ("--by rak", "no node has the label rak"),
+        ("--node zz", "no node matches"),
+        ("--filter Point0", "no point matches"),
+    ] {
+        assert!(cluster.run(&format!("show {words}")).success().contains(&format!("Note: {note}")), "{words}");
+    }
     cluster.run("mark 10m").fails_with("begins with a letter");
 }
 

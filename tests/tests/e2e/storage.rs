@@ -88,7 +88,7 @@ fn damaged_history_is_set_aside_and_refilled_from_the_spool() {
         host.shell(&format!("cp saved coordinator/{file}")).success();
     }
     host.shell(
-        "file=$(ls coordinator/history/*.blocks | head -1); printf '\\x09' | dd of=$file bs=1 seek=8 conv=notrunc",
+        "file=$(ls coordinator/history/*.blocks | head -1); printf '\\x09\\x00\\xf6' | dd of=$file bs=1 seek=8 conv=notrunc",
     )
     .success();
     run(&mut host.coordinator_command("")).fails_with("the file has format 9");

@@ -23,7 +23,7 @@ impl Source for Vec<u8> {
 static SEGMENT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let region = Region::parse(&format!("ubdiag_reader_test_{}", std::process::id())).unwrap();
     LocalView::start(&region, Recording { perflog: true, ..Recording::default() }, false).unwrap();
-    ubdiag::raw::select_region(region);
+    ubdiag::raw::select_region(Some(region));
     let points = [ubdiag::point!("Test", "A"), ubdiag::point!("Test", "B"), ubdiag::point!("Test", "C")];
     std::thread::scope(|scope| {
         for _ in 0..3 {

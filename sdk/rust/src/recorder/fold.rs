@@ -23,6 +23,7 @@ pub type KnownCells = [std::sync::atomic::AtomicU64; MAX_POINTS + 1];
 pub struct LaneWriter<'a> {
     pub attachment: &'a Attachment,
     pub lane: &'a Lane,
+    pub seat: usize,
     known_cells: &'a KnownCells,
     // Copies, to shorten the chain of loads.
     header: &'a Header,
@@ -31,9 +32,9 @@ pub struct LaneWriter<'a> {
 }
 
 impl<'a> LaneWriter<'a> {
-    pub fn new(attachment: &'a Attachment, lane: &'a Lane, known_cells: &'a KnownCells) -> Self {
+    pub fn new(attachment: &'a Attachment, lane: &'a Lane, known_cells: &'a KnownCells, seat: usize) -> Self {
         let (header, records) = (attachment.segment.header(), attachment.segment.records());
-        Self { attachment, lane, known_cells, header, records, scale: Scale(header.scale.get()) }
+        Self { attachment, lane, seat, known_cells, header, records, scale: Scale(header.scale.get()) }
     }
 
     /// False if the lane has no cell for the point yet.

@@ -1,7 +1,7 @@
 //! Whether this process records, and where: the gate, and the once-a-second look at the control pages.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicI64, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use super::adoption::adopt;
 use super::attachment::Attachment;
@@ -14,7 +14,7 @@ use super::slots::Slots;
 use super::thread;
 use crate::layout::event::{Call, Scale};
 use crate::layout::region::Region;
-use crate::layout::segment::{Lane, Loss};
+use crate::layout::segment::Loss;
 use crate::layout::text::Name;
 use crate::sys::lock::Lock;
 use crate::sys::memory::MappedBox;
@@ -27,6 +27,9 @@ const NEVER: i64 = i64::MIN;
 static GATE: AtomicU8 = AtomicU8::new(0);
 /// Paces the checks of points that the gate holds back, which may not spend a clock read on it.
 static CHECKED_IN_SECOND: AtomicI64 = AtomicI64::new(NEVER);
+static ATTACH_TRIED_AT: AtomicU64 = AtomicU64::new(0);
+static PERFLOG: AtomicBool = AtomicBool::new(false);
+static CORES: AtomicU32 = AtomicU32::new(0);
 pub(super) static PROCESS: Lock<Process> = Lock::new(Process::new());
 
 pub(super) struct Process {
@@ -36,7 +39,6 @@ pub(super) struct Process {
     program: Name,
     /// Chosen once, since calls in progress hold readings of it.
     scale: Option<Scale>,
-    watches_forks: bool,
     current: Option<MappedBox<Link>>,
     /// Attachments that threads may still be writing.
     retired: Option<MappedBox<Link>>,
@@ -47,7 +49,6 @@ struct Link {
     attachment: MappedBox<Attachment>,
     seats: Seats,
     slots: Slots,
-    settings: Settings,
     older: Option<MappedBox<Link>>,
 }
 
@@ -84,16 +85,12 @@ fn check_for_collector() {
 
 /// The id of the point with these names.
 pub fn register(module: &[u8], point: &[u8]) -> u16 {
-    PROCESS.with(|process| {
-        process.watch_forks();
-        process.registry.register(Name::new(module), Name::new(point))
-    })
+    PROCESS.with(|process| process.registry.register(Name::new(module), Name::new(point)))
 }
 
 /// Has no effect while attached.
 pub fn name_program(name: &[u8]) {
     PROCESS.with(|process| {
-        process.watch_forks();
         if process.current.is_none() {
             process.program = Name::new(name);
         }
@@ -104,19 +101,20 @@ pub fn is_program_named() -> bool {
     PROCESS.with(|process| !process.program.is_empty())
 }
 
-/// Has no effect while attached.
-pub fn select_region(region: Region) {
+/// `None` leaves the choice to the environment. Has no effect while attached.
+pub fn select_region(region: Option<Region>) {
     PROCESS.with(|process| {
-        if process.current.is_none() {
-            process.region = Some(region);
+        if process.current.is_none() && std::mem::replace(&mut process.region, region) != region {
+            ATTACH_TRIED_AT.store(0, Relaxed);
         }
     });
 }
 
-/// Looks for a collector now, unless attached.
+/// Looks for a collector now, unless attached. Programs call this freely, so it looks at most once a millisecond.
 pub fn attach() {
-    if GATE.load(Relaxed) == 0 {
+    if GATE.load(Relaxed) == 0 && clock::monotonic_ns().wrapping_sub(ATTACH_TRIED_AT.load(Relaxed)) > 1_000_000 {
         PROCESS.with(Process::check);
+        ATTACH_TRIED_AT.store(clock::monotonic_ns(), Relaxed);
     }
 }
 
@@ -127,12 +125,25 @@ pub fn detach() {
         thread::let_go(process);
         process.unmap_unused();
         CHECKED_IN_SECOND.store(NEVER, Relaxed);
+        ATTACH_TRIED_AT.store(0, Relaxed);
     });
 }
 
-/// `None` unless attached.
-pub fn settings() -> Option<Settings> {
-    PROCESS.with(|process| process.current.as_ref().map(|link| link.settings))
+/// What the collectors ask for. All zero unless attached.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Status {
+    /// Points up to this level record.
+    pub gate: u8,
+    pub perflog: bool,
+    pub cores: u32,
+}
+
+pub fn status() -> Status {
+    match GATE.load(Acquire) {
+        0 => Status::default(),
+        gate => Status { gate, perflog: PERFLOG.load(Relaxed), cores: CORES.load(Relaxed) },
+    }
 }
 
 impl Process {
@@ -142,7 +153,6 @@ impl Process {
             region: None,
             program: Name::EMPTY,
             scale: None,
-            watches_forks: false,
             current: None,
             retired: None,
         }
@@ -162,12 +172,13 @@ impl Process {
         writer
     }
 
-    pub fn vacate(&mut self, lane: *const Lane) {
+    pub fn vacate(&mut self, attachment: *const Attachment, seat: usize) {
         for mut list in [&mut self.current, &mut self.retired] {
             while let Some(link) = list {
-                let Link { attachment, seats, older, .. } = &mut **link;
-                seats.vacate(attachment, lane);
-                list = older;
+                if std::ptr::eq(&*link.attachment, attachment) {
+                    link.seats.vacate(seat);
+                }
+                list = &mut link.older;
             }
         }
         self.unmap_unused();
@@ -195,7 +206,6 @@ impl Process {
     }
 
     fn check(&mut self) {
-        self.watch_forks();
         let (second, uid) = (clock::wall_second(), os::uid());
         if self.current().is_some_and(|current| current.uid != uid || !current.segment.is_in_place()) {
             self.retire();
@@ -220,8 +230,9 @@ impl Process {
         if self.current.is_none() {
             self.current = self.open(settings, region, uid);
         }
-        let Some(current) = &mut self.current else { return };
-        current.settings = settings;
+        let Some(current) = &self.current else { return };
+        PERFLOG.store(settings.perflog, Relaxed);
+        CORES.store(settings.cores, Relaxed);
         current.attachment.refresh(settings.epoch, settings.perflog);
         current.attachment.segment.count_losses(Loss::NoSpace, thread::take_seatless_calls());
         GATE.store(settings.gate, Release);
@@ -240,7 +251,7 @@ impl Process {
         // An earlier writer's waiting calls are folded while the header still has its scale.
         let seats = Seats::inherit(&attachment)?;
         attachment.sign();
-        MappedBox::new(Link { attachment, seats, slots, settings, older: None }).ok()
+        MappedBox::new(Link { attachment, seats, slots, older: None }).ok()
     }
 
     fn retire(&mut self) {
@@ -266,17 +277,15 @@ impl Process {
     }
 
     /// In a forked child. Unmapping the parent's segments also drops the child's share of their locks.
+    /// The registry needs no repair: a name that was half entered has no id that anybody knows.
     pub fn leave_parent(&mut self, may_unmap: bool) {
         let inherited = (self.current.take(), self.retired.take());
         if !may_unmap {
             std::mem::forget(inherited);
         }
         thread::take_seatless_calls();
+        ATTACH_TRIED_AT.store(0, Relaxed);
         GATE.store(0, Relaxed);
         CHECKED_IN_SECOND.store(NEVER, Relaxed);
-    }
-
-    fn watch_forks(&mut self) {
-        self.watches_forks = self.watches_forks || thread::watch_forks();
     }
 }

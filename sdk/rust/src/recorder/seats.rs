@@ -34,7 +34,7 @@ impl Seats {
         let (segment, unused) = (&attachment.segment, MappedBox::<KnownCells>::zeroed().ok()?);
         let mut unit = segment.header().last_lane.get();
         while let Some(lane) = segment.records().get::<Lane>(unit).filter(|_| seats.add(unit).is_some()) {
-            LaneWriter::new(attachment, lane, &unused).flush();
+            LaneWriter::new(attachment, lane, &unused, 0).flush();
             // Each lane is older than the last, so even a damaged list ends.
             unit = Some(lane.previous_lane.get()).filter(|&previous| previous < unit).unwrap_or(0);
         }
@@ -48,7 +48,7 @@ impl Seats {
             seat.known_cells = MappedBox::zeroed().ok();
         }
         let lane = attachment.segment.records().get::<Lane>(seat.lane_unit)?;
-        let mut writer = LaneWriter::new(attachment, lane, seat.known_cells.as_ref()?);
+        let mut writer = LaneWriter::new(attachment, lane, seat.known_cells.as_ref()?, index);
         seat.tid = os::tid();
         let thread = u64::from(self.pid) << 32 | u64::from(seat.tid);
         if lane.thread.get() != thread {
@@ -59,13 +59,8 @@ impl Seats {
         Some(writer)
     }
 
-    pub fn vacate(&mut self, attachment: &Attachment, lane: *const Lane) {
-        let is_its_seat = |seat: &&mut Seat| {
-            attachment.segment.records().get::<Lane>(seat.lane_unit).is_some_and(|own| std::ptr::eq(own, lane))
-        };
-        if let Some(seat) = self.in_use().find(is_its_seat) {
-            seat.tid = VACANT;
-        }
+    pub fn vacate(&mut self, index: usize) {
+        self.seats.get_mut(index).into_iter().for_each(|seat| seat.tid = VACANT);
     }
 
     /// Returns how many seats are still held.

@@ -88,9 +88,9 @@ impl<'a> Thread<'a> {
     fn leave_if_retired(&mut self, process: &mut Process) {
         let Some(writer) = self.writer() else { return };
         if !process.current().is_some_and(|current| ptr::eq(current, writer.attachment)) {
-            let lane = ptr::from_ref(writer.lane);
+            let (attachment, seat) = (ptr::from_ref(writer.attachment), writer.seat);
             self.0.is_seated.store(false, Relaxed);
-            process.vacate(lane);
+            process.vacate(attachment, seat);
         }
     }
 
@@ -137,7 +137,7 @@ fn record_in_spare_lane(start: u64, end: u64, request: u64, meta: Meta) {
         // SAFETY: the seat is held until after the writer's last use.
         let mut writer = unsafe { std::mem::transmute::<LaneWriter, LaneWriter>(writer) };
         process.append(&mut writer, Call { start, end, request, meta });
-        process.vacate(writer.lane);
+        process.vacate(writer.attachment, writer.seat);
     });
 }
 
@@ -146,29 +146,26 @@ pub fn let_go(process: &mut Process) {
     with_thread(|mut thread| thread.leave_if_retired(process));
 }
 
-/// The lock is held across `fork`, so the child finds the process's state whole.
-pub fn watch_forks() -> bool {
-    extern "C" fn before() {
-        PROCESS.acquire();
+/// Runs at load time, ahead of the program's constructors. At first use it could race with a fork, or be in a signal
+/// handler.
+#[cfg_attr(not(feature = "disabled"), used, unsafe(link_section = ".init_array.00101"))]
+#[cfg_attr(feature = "disabled", expect(dead_code, reason = "nothing is recorded"))]
+static WATCH_FORKS: extern "C" fn() = {
+    extern "C" fn watch() {
+        os::after_fork(in_child);
     }
+    watch
+};
 
-    unsafe extern "C" fn in_parent() {
-        // SAFETY: `before` ran on this thread.
-        unsafe { PROCESS.release_after(|_| ()) }
-    }
-
-    unsafe extern "C" fn in_child() {
-        let leave_parent = |process: &mut Process| {
-            tls::with(|local| {
-                local.is_seated.store(false, Relaxed);
-                local.refused_in_second.store(0, Relaxed);
-                // After a fork in a signal handler, the interrupted call still uses the parent's mapping.
-                process.leave_parent(!local.is_busy.load(Relaxed));
-            });
-        };
-        // SAFETY: `before` ran on the thread that forked.
-        unsafe { PROCESS.release_after(leave_parent) }
-    }
-
-    os::on_fork(before, in_parent, in_child)
+unsafe extern "C" fn in_child() {
+    let leave_parent = |process: &mut Process, was_locked: bool| {
+        tls::with(|local| {
+            local.is_seated.store(false, Relaxed);
+            local.refused_in_second.store(0, Relaxed);
+            // After a fork in a signal handler, the interrupted call still uses the parent's mapping.
+            process.leave_parent(!was_locked && !local.is_busy.load(Relaxed));
+        });
+    };
+    // SAFETY: this runs in a child that has just been forked.
+    unsafe { PROCESS.reset(leave_parent) }
 }

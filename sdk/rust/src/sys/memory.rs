@@ -3,8 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::{Errno, Result};
@@ -16,13 +16,18 @@ use crate::layout::segment::{Header, MAX_BYTES, PAGE, UNIT};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// A segment, mapped once at its largest size so that records never move.
+/// The sizes at which a segment is mapped: from 256 KiB, by fours, up to [`MAX_BYTES`].
+const SIZES: usize = 7;
+
+/// A segment in memory. When it outgrows its mapping it is mapped again, larger, and the old mapping stays, so a
+/// record never moves from under a thread. One huge mapping would count against `mlockall` and `RLIMIT_AS`.
 ///
-/// Only the reserved part is ever touched: a page that tmpfs cannot supply would raise SIGBUS. The mapping holds the
-/// file's `flock`, so no descriptor is kept that the program could close or reuse.
+/// Only the reserved part is ever touched: a page that tmpfs cannot supply would raise SIGBUS. The first mapping holds
+/// the file's `flock`, so no descriptor is kept that the program could close or reuse.
 pub struct Mapping {
-    base: NonNull<u8>,
-    length: usize,
+    first: NonNull<u8>,
+    /// By size. The one that `reserved_units` needs is set before that is.
+    bases: [AtomicPtr<u8>; SIZES],
     reserved_units: AtomicU32,
 }
 
@@ -31,19 +36,21 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
+const fn length_of(size: usize) -> usize {
+    MAX_BYTES >> (2 * (SIZES - 1 - size))
+}
+
+fn size_for(bytes: usize) -> Option<usize> {
+    (0..SIZES).find(|&size| length_of(size) >= bytes)
+}
+
 impl Mapping {
     /// Maps `file` and reserves its first `pages`, at least one.
     pub fn new(file: impl AsFd, pages: u32) -> Result<Self> {
-        // A program with a cap on its address space keeps nearly all of it.
-        let allowed = getrlimit(Resource::As).current.map_or(MAX_BYTES, |limit| limit as usize / 32);
-        let length = allowed.min(MAX_BYTES) / PAGE * PAGE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base = unsafe { mm::mmap(null_mut(), length, READ_WRITE, MapFlags::SHARED, &file, 0)? };
-        // SAFETY: the range is ours, and the advice changes no contents.
-        let _ = unsafe { mm::madvise(base, length, Advice::LinuxDontDump) };
-        let base = NonNull::new(base.cast()).ok_or(Errno::NOMEM)?;
-        let mapping = Self { base, length, reserved_units: AtomicU32::new(0) };
+        let mut mapping =
+            Self { first: NonNull::dangling(), bases: Default::default(), reserved_units: AtomicU32::new(0) };
         mapping.reserve(file, pages.max(1))?;
+        mapping.first = mapping.records().base;
         Ok(mapping)
     }
 
@@ -55,10 +62,10 @@ impl Mapping {
     pub fn reserve(&self, file: impl AsFd, pages: u32) -> Result<()> {
         let (from, to) = (self.reserved_pages() as usize * PAGE, pages as usize * PAGE);
         // Growing a file past the limit would kill the program with SIGXFSZ.
-        if to > self.length || getrlimit(Resource::Fsize).current.is_some_and(|limit| to as u64 > limit) {
-            return Err(Errno::FBIG);
-        }
+        let is_allowed = getrlimit(Resource::Fsize).current.is_none_or(|limit| to as u64 <= limit);
+        let size = size_for(to).filter(|_| is_allowed).ok_or(Errno::FBIG)?;
         if to > from {
+            self.map(&file, size)?;
             rustix::io::retry_on_intr(|| {
                 rustix::fs::fallocate(&file, FallocateFlags::empty(), from as u64, (to - from) as u64)
             })?;
@@ -67,23 +74,44 @@ impl Mapping {
         Ok(())
     }
 
+    fn map(&self, file: impl AsFd, size: usize) -> Result<()> {
+        if self.bases[size].load(Acquire).is_null() {
+            // SAFETY: the kernel chooses the address, the advice changes no contents, and a mapping that loses the
+            // race has been shown to nobody.
+            unsafe {
+                let base = mm::mmap(null_mut(), length_of(size), READ_WRITE, MapFlags::SHARED, file, 0)?;
+                let _ = mm::madvise(base, length_of(size), Advice::LinuxDontDump);
+                if self.bases[size].compare_exchange(null_mut(), base.cast(), Release, Acquire).is_err() {
+                    let _ = mm::munmap(base, length_of(size));
+                }
+            }
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub fn header(&self) -> &Header {
         // SAFETY: `new` reserved the first page, and the header is `Shared`.
-        unsafe { self.base.cast().as_ref() }
+        unsafe { self.first.cast().as_ref() }
     }
 
     /// The records reserved so far.
-    #[inline(always)]
     pub fn records(&self) -> Records<'_> {
-        Records { base: self.base, units: self.reserved_units.load(Acquire), mapping: std::marker::PhantomData }
+        let units = self.reserved_units.load(Acquire);
+        let base = self.bases[size_for(units as usize * UNIT).unwrap_or(0)].load(Acquire);
+        // SAFETY: `reserve` has mapped this size.
+        Records { base: unsafe { NonNull::new_unchecked(base) }, units, mapping: std::marker::PhantomData }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: no borrow of the mapping is left.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.length) };
+        for (size, base) in
+            self.bases.iter_mut().map(AtomicPtr::get_mut).enumerate().filter(|(_, base)| !base.is_null())
+        {
+            // SAFETY: no borrow of the mapping is left.
+            let _ = unsafe { mm::munmap(base.cast(), length_of(size)) };
+        }
     }
 }
 

@@ -50,7 +50,7 @@ pub fn executable_name() -> Name {
     Name::new(path.unwrap_or_default().to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default())
 }
 
-pub fn on_fork(before: unsafe extern "C" fn(), parent: unsafe extern "C" fn(), child: unsafe extern "C" fn()) -> bool {
-    // SAFETY: glibc forgets the handlers when the object that holds them is unloaded.
-    unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) == 0 }
+pub fn after_fork(in_child: unsafe extern "C" fn()) {
+    // SAFETY: glibc forgets the handler when the object that holds it is unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ubdiag_agent::loadgen::{CALLS_PER_SECOND, POINTS, reference_latency_ns};
-use ubdiag_coordinator::history::{Accepted, AcceptedRow, Attendance, History, NodeInfo};
+use ubdiag_coordinator::history::{Accepted, Attendance, History, NodeInfo, Timeliness};
 use ubdiag_protocol::batch::Row;
 use ubdiag_protocol::report::Series;
 use ubdiag_protocol::summary::Stats;
@@ -21,7 +21,7 @@ struct Generator {
     nodes: Vec<Arc<NodeInfo>>,
     series: Vec<Arc<Series>>,
     /// By length of time, a row for each of the workload's 20 medians.
-    rows: HashMap<u64, Vec<(u64, Row)>>,
+    rows: HashMap<u64, Vec<Row>>,
 }
 
 impl Generator {
@@ -38,7 +38,7 @@ impl Generator {
         let mut row = |seconds, point| {
             let stats =
                 Stats::of((0..seconds * CALLS_PER_SECOND as u64).map(|_| reference_latency_ns(point, &mut random)));
-            (stats.counts.timed, Row::new(0, &stats))
+            Row::new(0, &stats)
         };
         Self {
             nodes: (0..NODES)
@@ -55,15 +55,17 @@ impl Generator {
     /// All nodes report `seconds` of the workload at once, in the second before `until`.
     fn report(&self, history: &History, until: u64, seconds: u64) {
         for node in &self.nodes {
-            let row = |(series, (timed, row)): (&Arc<Series>, &(u64, Row))| AcceptedRow {
-                series: series.clone(),
-                pid: 1,
-                timed: *timed,
-                row: row.clone(),
-            };
-            let rows = self.series.iter().zip(self.rows[&seconds].iter().cycle()).map(row).collect();
-            let attendance = Attendance { until, seconds: seconds as u32, ..Attendance::default() };
-            history.accept(Accepted { node: node.clone(), incarnation: 1, sequence: until, attendance, rows }).unwrap();
+            let mut batch = Accepted::new(
+                node.clone(),
+                1,
+                until,
+                Attendance { until, seconds: seconds as u32, ..Attendance::default() },
+            );
+            self.series
+                .iter()
+                .zip(self.rows[&seconds].iter().cycle())
+                .for_each(|(series, row)| batch.push(series.clone(), 1, row).unwrap());
+            history.accept(batch, Timeliness::Live).unwrap();
         }
         history.seal(until);
     }
