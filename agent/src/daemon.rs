@@ -13,6 +13,7 @@ use ubdiag_protocol::report::Labels;
 use ubdiag_protocol::trust::{self, Credentials, Role, Token};
 use ubdiag_protocol::{RELEASE, files, link};
 
+use crate::capture::Capture;
 use crate::perfpoint::collector::{Collector, Departed};
 use crate::perfpoint::presence::Presence;
 use crate::perfpoint::{Recording, Region};
@@ -53,7 +54,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let saved_time = || recovered.clock.as_ref().map_or_else(Estimate::from_wall_clock, SavedClock::restore);
     let clock = Arc::new(ClusterClock::new(time.unwrap_or_else(saved_time)));
     let (live, subscription) = broadcast::channel(LIVE_BATCHES);
-    let responder = Responder { region: options.region, page: presence.page, departed: Departed::default() };
+    let capture = Capture::start(options.region, clock.clone())?;
+    let responder = Responder { region: options.region, page: presence.page, departed: Departed::default(), capture };
     let is_continuing = recovered.ledgers.is_some();
     let mut collector =
         Collector::new(options.region, recovered.ledgers.unwrap_or_default(), responder.departed.clone());
@@ -62,7 +64,12 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         collector.collect().context("cannot read /dev/shm")?;
     }
     let node = Arc::new(Node {
-        hello: Hello::Agent { name: credentials.name.clone(), labels: options.labels.clone(), version: RELEASE.into() },
+        hello: Hello::Agent {
+            name: credentials.name.clone(),
+            labels: options.labels.clone(),
+            version: RELEASE.into(),
+            aliases: aliases(),
+        },
         sockets: Arc::default(),
         clock: clock.clone(),
         live: subscription,
@@ -94,6 +101,17 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     Ok(())
 }
 
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+fn aliases() -> Vec<String> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let addresses =
+        interfaces.iter().filter(|interface| !interface.is_loopback()).map(|interface| interface.ip().to_string());
+    [host_name()].into_iter().chain(addresses).take(trust::MOST_ALIASES).collect()
+}
+
 /// The node's credentials, and cluster time if a coordinator had to be asked for them.
 async fn identify(options: &Options, path: &Path) -> Result<(Credentials, Option<Estimate>)> {
     let stored = Credentials::load(path)?;
@@ -109,7 +127,6 @@ async fn identify(options: &Options, path: &Path) -> Result<(Credentials, Option
         (Some(stored), token) if stored.certificate.is_some() => resume(stored, token.as_ref(), options, path).await,
         (_, None) => bail!("this node has not joined a cluster; pass --join TOKEN, or set UBDIAG_JOIN_TOKEN"),
         (stored, Some(token)) => {
-            let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
             let fresh = Credentials::unenrolled(
                 Role::Agent,
                 options.name.clone().unwrap_or_else(host_name),

@@ -1,5 +1,6 @@
 //! What runs on each node: the collectors, and the daemon that streams their summaries to the coordinators.
 
+mod capture;
 mod daemon;
 pub mod loadgen;
 pub mod perfpoint;

@@ -41,7 +41,7 @@ pub fn reference_latency_ns(point: usize, random: &mut fastrand::Rng) -> u64 {
 impl Workload {
     pub fn reference() -> Self {
         let all_names: Vec<_> =
-            (0..POINTS).map(|point| (format!("Module{}", point / 8), format!("Point{point}"))).collect();
+            (0..POINTS).map(|point| [format!("Module{}", point / 8), format!("Point{point}"), String::new()]).collect();
         let name_set = |points: &[_]| NameSet { program: "loadgen".into(), points: points.to_vec() };
         let names: Vec<_> =
             all_names.chunks(NameSet::CAPACITY).map(name_set).map(|set| (set.id(), Arc::new(set))).collect();
@@ -150,7 +150,7 @@ impl Simulated {
         drop(turn);
         enrolled.send_modify(|enrolled| *enrolled += 1);
         let (live, subscription) = broadcast::channel(2);
-        let hello = Hello::Agent { name: self.name, labels: self.labels, version: RELEASE.into() };
+        let hello = Hello::Agent { name: self.name, labels: self.labels, version: RELEASE.into(), aliases: Vec::new() };
         let node = Arc::new(Node {
             hello,
             sockets: self.sockets,

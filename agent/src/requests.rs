@@ -1,6 +1,7 @@
 //! Answers what coordinators ask of this node.
 
 use std::io;
+use std::sync::Arc;
 
 use ubdiag::layout::control::ControlPage;
 use ubdiag_protocol::codec::Limit;
@@ -8,6 +9,7 @@ use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError};
 use ubdiag_protocol::message::{Answer, NodeRequest, Response};
 use ubdiag_protocol::report::ShowRequest;
 
+use crate::capture::Capture;
 use crate::perfpoint::collector::Departed;
 use crate::perfpoint::{LocalView, Reading, Region, show};
 
@@ -16,13 +18,14 @@ pub struct Responder {
     pub region: Region,
     pub page: ControlPage,
     pub departed: Departed,
+    pub capture: Arc<Capture>,
 }
 
 /// One request at a time, which bounds what they can cost the node. A simulated node has no `responder`.
 pub async fn serve(connection: &Connection, responder: Option<&Responder>) -> Result<(), LinkError> {
     loop {
         let (outgoing, incoming) = connection.accept_bi().await?;
-        let Ok(request) = FrameReader::new(incoming).next(Limit::Request).await else { continue };
+        let Ok(request) = FrameReader::new(incoming).next(Limit::Batch).await else { continue };
         let answer: Answer = match responder.cloned() {
             Some(responder) => {
                 let answered = tokio::task::spawn_blocking(move || responder.answer(&request)).await;
@@ -39,6 +42,7 @@ impl Responder {
     fn answer(&self, request: &NodeRequest) -> io::Result<Response> {
         match request {
             NodeRequest::Show(request) => self.show(request),
+            NodeRequest::Stages(fetch) => Ok(Response::Stages(self.capture.fetch(fetch))),
             NodeRequest::Processes => show::processes(&self.region).map(Response::Processes),
         }
     }

@@ -10,15 +10,19 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Notify, broadcast, watch};
 use tokio::task::JoinSet;
 use ubdiag_protocol::batch::{NameSet, NamesId, Receipts};
-use ubdiag_protocol::clock::{ClusterClock, Estimator, monotonic_ns, wall_ns};
+use ubdiag_protocol::clock::{ClusterClock, Estimator, Reading, monotonic_ns, wall_ns};
 use ubdiag_protocol::codec::{self, Limit};
 use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError, SendStream, Session};
 use ubdiag_protocol::message::{Downstream, Hello, Upstream};
 use ubdiag_protocol::report::NodeClock;
 use ubdiag_protocol::trust::{Credentials, Members};
 
+use crate::capture::Capture;
 use crate::requests::{self, Responder};
 use crate::spool::{Backlog, Sealed};
+
+const PROBES: usize = 6;
+const PROBE_PAUSE: Duration = Duration::from_millis(2300);
 
 /// What the uplinks of one node share.
 pub struct Node {
@@ -91,12 +95,14 @@ async fn stream(node: &Node, session: Session) -> Result<(), LinkError> {
         node,
         held: Mutex::new(welcome.held),
         has_fallen_behind: Notify::new(),
+        estimator: Mutex::default(),
         spread_ms: AtomicU32::new(welcome.spread_ms),
     };
     tokio::select! {
         biased;
         received = delivery.receive(incoming) => received,
         sent = delivery.send_live(outgoing, live) => sent,
+        probed = delivery.probe_clock(&connection) => probed,
         sent = delivery.send_backlog(&connection) => sent,
         served = requests::serve(&connection, node.host.as_ref().map(|host| &host.responder)) => served,
     }
@@ -110,6 +116,10 @@ impl Node {
         {
             tracing::error!("{error:#}");
         }
+    }
+
+    fn capture(&self) -> Option<&Capture> {
+        self.host.as_ref().map(|host| &*host.responder.capture)
     }
 
     fn describe_clock(&self) -> Option<NodeClock> {
@@ -130,6 +140,7 @@ struct Delivery<'a> {
     /// What the coordinator has, or is about to get.
     held: Mutex<Receipts>,
     has_fallen_behind: Notify,
+    estimator: Mutex<Estimator>,
     spread_ms: AtomicU32,
 }
 
@@ -140,9 +151,17 @@ impl Delivery<'_> {
         mut live: broadcast::Receiver<Arc<Sealed>>,
     ) -> Result<(), LinkError> {
         let (mut stream, share, mut last_second) = (BatchStream::new(outgoing), fastrand::f32(), None);
+        let mut nominations = self.node.capture().map(|capture| capture.nominations.subscribe());
         self.ping(&mut stream.outgoing).await?;
         loop {
-            match live.recv().await {
+            let received = tokio::select! {
+                received = live.recv() => received,
+                Some(nominations) = next_change(&mut nominations) => {
+                    link::send(&mut stream.outgoing, &Upstream::Nominations(nominations)).await?;
+                    continue;
+                }
+            };
+            match received {
                 Ok(sealed) => {
                     let batch = &sealed.batch;
                     self.held().insert(batch.incarnation, batch.sequence..batch.sequence + 1);
@@ -180,11 +199,11 @@ impl Delivery<'_> {
     }
 
     async fn receive(&self, mut incoming: FrameReader) -> Result<(), LinkError> {
-        let mut estimator = Estimator::default();
         loop {
             match incoming.next(Limit::Request).await? {
-                Downstream::Pong { sent_ns, time, spread_ms } => {
-                    self.node.clock.offer(estimator.observe(sent_ns, time, monotonic_ns()));
+                Downstream::Pong { sent_ns, time, spread_ms, nominations } => {
+                    self.observe_clock(sent_ns, time);
+                    self.node.capture().into_iter().for_each(|capture| capture.share.store(nominations, Relaxed));
                     self.spread_ms.store(spread_ms, Relaxed);
                 }
                 Downstream::Update { members, certificate } => {
@@ -194,6 +213,36 @@ impl Delivery<'_> {
         }
     }
 
+    /// The pings that go with batches find both ends cold and busy. A few probes in a row, at a quiet moment, bound the
+    /// clock ten times more tightly. In a large cluster only the nodes that see request ids need that.
+    async fn probe_clock(&self, connection: &Connection) -> Result<(), LinkError> {
+        let Some(capture) = self.node.capture() else { return std::future::pending().await };
+        loop {
+            tokio::time::sleep(self.node.clock.until_next(Duration::from_millis(fastrand::u64(700..950)))).await;
+            let burst = async {
+                for _ in 0..PROBES {
+                    connection.send_datagram(codec::encode(&monotonic_ns()).into()).map_err(LinkError::other)?;
+                    let (sent_ns, time) = codec::decode(&connection.read_datagram().await?)?;
+                    self.observe_clock(sent_ns, time);
+                }
+                Ok::<_, LinkError>(())
+            };
+            if self.spread_ms.load(Relaxed) == 0 || capture.has_ids() {
+                tokio::time::timeout(Duration::from_millis(100), burst).await.unwrap_or(Ok(()))?;
+            }
+            tokio::time::sleep(PROBE_PAUSE).await;
+        }
+    }
+
+    fn observe_clock(&self, sent_ns: u64, time: Reading) {
+        let received_ns = monotonic_ns();
+        self.node.clock.offer(self.estimator.lock().unwrap_or_else(PoisonError::into_inner).observe(
+            sent_ns,
+            time,
+            received_ns,
+        ));
+    }
+
     async fn ping(&self, outgoing: &mut SendStream) -> Result<(), LinkError> {
         link::send(outgoing, &Upstream::Ping { clock: self.node.describe_clock(), sent_ns: monotonic_ns() }).await
     }
@@ -201,6 +250,11 @@ impl Delivery<'_> {
     fn held(&self) -> MutexGuard<'_, Receipts> {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+async fn next_change<T: Clone>(changes: &mut Option<watch::Receiver<T>>) -> Option<T> {
+    let changes = changes.as_mut()?;
+    changes.changed().await.ok().map(|()| changes.borrow().clone())
 }
 
 struct BatchStream {

@@ -164,6 +164,7 @@ async fn serve(coordinator: &Arc<Coordinator>, endpoint: &Endpoint, options: &Op
     };
     tracing::info!("coordinator is listening on {} as {}", endpoint.local_addr()?, identity.address());
     chores.spawn(chores::guard_access(coordinator.clone()));
+    chores.spawn(crate::capture::run(coordinator.clone()));
     chores.spawn(chores::seal(coordinator.clone(), history.clone()));
     chores.spawn(chores::roll_up(coordinator.clone(), history.clone()));
     chores.spawn(chores::ask_for_resending(coordinator.clone(), history));

@@ -55,11 +55,7 @@ impl Decoder {
     }
 
     pub fn learn(&mut self, names: Arc<NameSet>) -> Result<(), BadBatch> {
-        let longest = names
-            .points
-            .iter()
-            .map(|(module, point)| module.len().max(point.len()))
-            .fold(names.program.len(), usize::max);
+        let longest = names.points.iter().flatten().map(String::len).fold(names.program.len(), usize::max);
         if self.sets.len() >= NameSet::KNOWN
             || names.points.len() > NameSet::CAPACITY
             || longest > NameSet::LONGEST_NAME
@@ -92,9 +88,8 @@ impl Decoder {
             let KnownSet { names, series } = self.sets.get_mut(&part.names).ok_or(BadBatch::UnknownNames)?;
             accepted.reserve(&part.rows);
             for row in &part.rows {
-                let (known, (module, point)) =
-                    series.get_mut(row.place()).zip(names.points.get(row.place())).ok_or(BadBatch::UnknownNames)?;
-                let named = || Series { program: names.program.clone(), module: module.clone(), point: point.clone() };
+                let known = series.get_mut(row.place()).ok_or(BadBatch::UnknownNames)?;
+                let named = || names.series(row.place()).unwrap_or_default();
                 accepted.push(
                     known.get_or_insert_with(|| self.quota.lock().admit(named(), self.hour)).clone(),
                     part.pid,

@@ -22,6 +22,7 @@ pub struct Nodes(Mutex<HashMap<String, Entry>>);
 struct Entry {
     node: Arc<NodeInfo>,
     version: Option<String>,
+    aliases: Arc<[String]>,
     connection: Option<Connection>,
     clock: Option<NodeClock>,
     reported_until: Option<u64>,
@@ -34,6 +35,7 @@ impl Entry {
         Self {
             node,
             version: None,
+            aliases: Arc::default(),
             connection: None,
             clock: None,
             reported_until: None,
@@ -65,6 +67,7 @@ impl Nodes {
         &self,
         node: NodeInfo,
         version: String,
+        aliases: Arc<[String]>,
         connection: &Connection,
     ) -> (Arc<NodeInfo>, Arc<Mutex<Quota>>) {
         let (mut entries, node) = (self.0.lock(), Arc::new(node));
@@ -72,7 +75,7 @@ impl Nodes {
         if entry.node != node {
             entry.node = node;
         }
-        (entry.version, entry.is_sending_backlog) = (Some(version), false);
+        (entry.version, entry.aliases, entry.is_sending_backlog) = (Some(version), aliases, false);
         if let Some(older) = entry.connection.replace(connection.clone()) {
             Refusal::Unavailable
                 .close(&older, "another agent has connected with this node's key; was its data directory copied?");
@@ -143,6 +146,7 @@ impl Nodes {
                 || Arc::new(NodeInfo { name: name.clone(), labels: Labels::new() }),
                 |entry| entry.node.clone(),
             ),
+            aliases: entries.get(name).map(|entry| entry.aliases.clone()).unwrap_or_default(),
             enrolled_at: identity.enrolled_at,
             is_connected: entries.get(name).is_some_and(|entry| entry.connection.is_some()),
         };

@@ -6,6 +6,7 @@ use std::ops::Range;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
+use crate::report::Series;
 use crate::summary::{Counts, Stats, packed};
 
 /// One run of an agent. Its batches are numbered from 0.
@@ -87,8 +88,8 @@ pub type NamesId = [u8; 8];
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NameSet {
     pub program: String,
-    /// Module and point.
-    pub points: Vec<(String, String)>,
+    /// Module, point and peer.
+    pub points: Vec<[String; 3]>,
 }
 
 impl NameSet {
@@ -97,6 +98,11 @@ impl NameSet {
     pub const KNOWN: usize = 1024;
     /// Bytes in a name: 63, each of which may have become a 3-byte replacement character.
     pub const LONGEST_NAME: usize = 189;
+
+    pub fn series(&self, place: usize) -> Option<Series> {
+        let [module, point, peer] = self.points.get(place)?.clone();
+        Some(Series { program: self.program.clone(), module, point, peer })
+    }
 
     pub fn id(&self) -> NamesId {
         let digest = crate::trust::digest(&crate::codec::encode(self));

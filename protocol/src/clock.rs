@@ -16,7 +16,9 @@ pub const SECOND_NS: u64 = 1_000_000_000;
 const MAX_DRIFT: f64 = 1e-3;
 /// Allows for a rate that changes while it is being measured.
 const WANDER: f64 = 2e-6;
-const SAMPLES: usize = 32;
+const SAMPLES: usize = 64;
+/// Probes this close together make one sample, so that a burst of them does not push older ones out.
+const BURST_NS: u64 = 2_000_000;
 
 /// This host's monotonic clock. It counts time spent suspended.
 pub fn monotonic_ns() -> u64 {
@@ -96,15 +98,23 @@ struct Sample {
 impl Estimator {
     pub fn observe(&mut self, sent_ns: u64, reading: Reading, received_ns: u64) -> Estimate {
         let offset_at = |monotonic_ns| reading.cluster_ns.wrapping_sub(monotonic_ns) as i64;
-        if self.samples.len() == SAMPLES {
-            self.samples.pop_front();
-        }
         let sent_ns = sent_ns.min(received_ns);
         // The offset moves a little during the round trip.
         let slack = ((received_ns - sent_ns) as f64 * MAX_DRIFT) as i64;
         let (lowest, highest) =
             (offset_at(received_ns).saturating_sub(slack), offset_at(sent_ns).saturating_add(slack));
-        self.samples.push_back(Sample { at_ns: received_ns, lowest, highest: highest.max(lowest) });
+        let mut sample = Sample { at_ns: received_ns, lowest, highest: highest.max(lowest) };
+        if let Some(last) = self.samples.pop_back_if(|last| received_ns.saturating_sub(last.at_ns) < BURST_NS) {
+            let slack = (received_ns.saturating_sub(last.at_ns) as f64 * MAX_DRIFT) as i64 + 1;
+            let both = (lowest.max(last.lowest.saturating_sub(slack)), highest.min(last.highest.saturating_add(slack)));
+            if both.0 <= both.1 {
+                (sample.lowest, sample.highest) = both;
+            }
+        }
+        self.samples.push_back(sample);
+        if self.samples.len() > SAMPLES {
+            self.samples.pop_front();
+        }
         loop {
             match self.fit(received_ns, lowest) {
                 Some(estimate) => {

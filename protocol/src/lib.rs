@@ -2,6 +2,7 @@
 //! them, the identities of those who speak, and the QUIC link.
 
 pub mod batch;
+pub mod capture;
 pub mod clock;
 pub mod codec;
 pub mod files;

@@ -3,31 +3,31 @@
 //! The client opens a stream and sends a [`Hello`]. The coordinator answers with a [`Welcome`], or closes the
 //! connection with a [`Refusal`](crate::link::Refusal). An agent then keeps that stream for [`Upstream`] and
 //! [`Downstream`] messages. It sends its backlog on a one-way stream. Every other stream carries one request and its answer: a [`Request`] to the coordinator,
-//! or a [`NodeRequest`] from it. Requests are typed, and hold no command line and no path.
+//! or a [`NodeRequest`] from it. Requests are typed, and hold no command line and no path. A datagram from an
+//! agent is a clock probe: its own time, which comes back with a [`Reading`].
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::batch::{Batch, NameSet, Receipts};
+use crate::capture::{Fetch, Fetched, Nominations};
 use crate::clock::Reading;
 use crate::report::{
-    HistoryReport, Labels, NodeClock, NodeReport, NodesReport, PointsQuery, PointsReport, ProcessReport, Scope,
-    ShowReport, ShowRequest, StatusReport,
+    CorrelationReport, HistoryReport, Labels, NodeClock, NodeReport, NodesReport, PointQuery, PointsQuery,
+    PointsReport, ProcessReport, Scope, ShowReport, ShowRequest, StatusReport, TailReport, TraceReport,
 };
 use crate::trust::{Members, Role, Secret};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Hello {
     /// Asks for a certificate for the key that this connection was made with.
-    Enrol {
-        secret: Secret,
-        role: Role,
-        name: String,
-    },
+    Enrol { secret: Secret, role: Role, name: String },
     Agent {
         name: String,
         labels: Labels,
         version: String,
+        /// The node's host name and addresses, by which programs may name it as a peer.
+        aliases: Vec<String>,
     },
     /// An operator or another coordinator, who will make requests.
     Client,
@@ -56,6 +56,7 @@ pub enum Upstream {
         sent_ns: u64,
         clock: Option<NodeClock>,
     },
+    Nominations(std::sync::Arc<Nominations>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,12 +65,11 @@ pub enum Downstream {
         sent_ns: u64,
         time: Reading,
         spread_ms: u32,
+        /// How many requests the node may nominate each second.
+        nominations: u32,
     },
     /// The members have changed, or the certificate is due for renewal.
-    Update {
-        members: Members,
-        certificate: Option<ByteBuf>,
-    },
+    Update { members: Members, certificate: Option<ByteBuf> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,12 +106,21 @@ pub enum Request {
     Leave,
     /// Between coordinators, in an encoding of their own.
     Peer(ByteBuf),
+    Correlate(PointQuery),
+    Tail {
+        query: PointQuery,
+        percentile: f64,
+    },
+    Trace {
+        id: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeRequest {
     Show(ShowRequest),
     Processes,
+    Stages(Fetch),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,6 +140,10 @@ pub enum Response {
         missing: Vec<String>,
     },
     Peer(ByteBuf),
+    Stages(Fetched),
+    Correlation(CorrelationReport),
+    Tail(TailReport),
+    Trace(TraceReport),
 }
 
 /// A response, or why there is none.
@@ -139,7 +152,14 @@ pub type Answer = Result<Response, String>;
 impl Request {
     pub fn is_allowed_for(&self, role: Role) -> bool {
         match self {
-            Self::Points(_) | Self::History { .. } | Self::Nodes(_) | Self::Node { .. } | Self::Status => {
+            Self::Points(_)
+            | Self::History { .. }
+            | Self::Nodes(_)
+            | Self::Node { .. }
+            | Self::Status
+            | Self::Correlate(_)
+            | Self::Tail { .. }
+            | Self::Trace { .. } => {
                 matches!(role, Role::Viewer | Role::Admin)
             }
             // These read what is collected anyway. A request that starts a probe is for admins.
@@ -147,6 +167,7 @@ impl Request {
                 matches!(role, Role::Viewer | Role::Admin)
             }
             Self::Token { .. } | Self::Mark { .. } | Self::Revoke { .. } | Self::Remove { .. } => role == Role::Admin,
+            Self::OnNode { request: NodeRequest::Stages(_), .. } => false,
             Self::Leave => role == Role::Agent,
             Self::Peer(_) => role == Role::Coordinator,
         }

@@ -58,6 +58,9 @@ int main() {
         global_level(PerfKey::WORK, UbDiag::global_perf, PerfLevel::KEY_MODULE);
     PerfPoint by_other_enum(kFirst);
     PerfPoint warm_up(PerfKey::WORK);
+    const UbDiag::RequestScope scope(UbDiag::RequestFromTraceparent(std::string("00-0-0-01")));
+    by_level.SetRequest(7);
+    by_level.SetPeer(UbDiag::Peer(std::string("store-7")));
     Holder holder;
     alignas(PerfPoint) char storage[sizeof(PerfPoint)];
     PerfPoint* placed = new (storage) PerfPoint(PerfKey::WORK);

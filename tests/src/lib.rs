@@ -4,7 +4,10 @@ pub mod cluster;
 pub mod host;
 pub mod network;
 pub mod process;
+pub mod relay;
+pub mod rpc;
 pub mod stage;
+mod wall_clock;
 
 use std::time::{Duration, Instant};
 

@@ -92,10 +92,8 @@ impl Departed {
 
     fn add(&self, watched: &Watched, ledger: &Ledger) {
         let mut totals = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let names =
-            watched.names.iter().flat_map(|(_, set)| set.points.iter().map(|name| (&set.program, name.clone())));
-        for ((program, (module, point)), stats) in names.zip(&ledger.points) {
-            let series = Series { program: program.clone(), module, point };
+        let all_series = watched.names.iter().flat_map(|(_, set)| (0..).map_while(|place| set.series(place)));
+        for (series, stats) in all_series.map(Series::without_peer).zip(&ledger.points) {
             let has_room = totals.len() < DEPARTED_SERIES || totals.contains_key(&series);
             totals.entry(if has_room { series } else { Series::other() }).or_default().merge(stats);
         }

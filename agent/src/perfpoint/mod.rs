@@ -10,6 +10,7 @@ mod files;
 mod local_view;
 pub(crate) mod presence;
 mod reader;
+pub(crate) mod rings;
 pub(crate) mod show;
 mod snapshot;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 use bytemuck::Zeroable;
 use ubdiag::layout::event::{Meta, Scale, Tag};
 use ubdiag::layout::segment::{
-    CORES_PER_BLOCK, Cell, Cores, Extreme, Header, Label, Lane, Log, MAGIC, MAX_BYTES, MAX_LANES, MAX_POINTS, PAGE,
+    CORES_PER_BLOCK, Cell, Cores, Extreme, Header, Label, Lane, Log, MAGIC, MAX_BYTES, MAX_LANES, MAX_SLOTS, PAGE,
     PointName, Sums, UNIT, UNITS_PER_PAGE,
 };
 use ubdiag::layout::text::Name;
@@ -64,21 +64,21 @@ struct Waiting {
     thread: u64,
 }
 
-fn damaged(what: &str) -> io::Error {
+pub(super) fn damaged(what: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, format!("it is damaged ({what})"))
 }
 
-fn copy(source: &impl Source, units: &mut [Unit], first: usize) -> io::Result<()> {
+pub(super) fn copy(source: &impl Source, units: &mut [Unit], first: usize) -> io::Result<()> {
     let copied = source.read_at(bytemuck::cast_slice_mut(units), (first * UNIT) as u64);
     fence(Acquire);
     copied.map_err(|error| if error.kind() == ErrorKind::UnexpectedEof { damaged("cut short") } else { error })
 }
 
-fn view<T: Shared>(units: &mut [Unit]) -> io::Result<&T> {
+pub(super) fn view<T: Shared>(units: &mut [Unit]) -> io::Result<&T> {
     Unit::view(units).ok_or_else(|| damaged("a record runs past its page"))
 }
 
-fn header<'a>(source: &impl Source, unit: &'a mut [Unit; 1]) -> io::Result<&'a Header> {
+pub(super) fn header<'a>(source: &impl Source, unit: &'a mut [Unit; 1]) -> io::Result<&'a Header> {
     copy(source, unit, 0)?;
     let header: &Header = view(unit)?;
     match (header.magic.get(), header.version.get()) {
@@ -90,7 +90,7 @@ fn header<'a>(source: &impl Source, unit: &'a mut [Unit; 1]) -> io::Result<&'a H
     }
 }
 
-fn sequences(source: &impl Source) -> io::Result<Sequences> {
+pub(super) fn sequences(source: &impl Source) -> io::Result<Sequences> {
     let mut unit = header(source, &mut [Unit::zeroed()])?.last_lane.get();
     let (mut sequences, mut units) = (Sequences::new(), [Unit::zeroed(); size_of::<Lane>().div_ceil(UNIT)]);
     while unit != 0 {
@@ -135,7 +135,7 @@ impl Reader {
             return Ok(false);
         }
         let (pages, slots) = (header.pages.get() as usize, header.named_slots.get() as usize);
-        if pages > MAX_BYTES / PAGE || slots > MAX_POINTS || (pages * PAGE) as u64 > source.allocated()? {
+        if pages > MAX_BYTES / PAGE || slots > MAX_SLOTS || (pages * PAGE) as u64 > source.allocated()? {
             return Err(damaged("cut short"));
         }
         self.begin(header, slots);
@@ -195,13 +195,19 @@ impl Reader {
         pages: usize,
         mut visit: impl FnMut(&mut [Point], Label, u32, &mut [Unit]) -> io::Result<()>,
     ) -> io::Result<()> {
-        for first_page in (1..pages).step_by(PAGES_AT_ONCE) {
+        let mut next_page = 1;
+        while next_page < pages {
+            let first_page = next_page;
+            next_page += PAGES_AT_ONCE;
             let units = &mut self.buffer[..PAGES_AT_ONCE.min(pages - first_page) * UNITS_PER_PAGE];
             copy(source, units, first_page * UNITS_PER_PAGE)?;
             for (page_number, page) in (first_page..).zip(units.chunks_mut(UNITS_PER_PAGE)) {
                 let labels = page[0].0;
                 for at in 1..UNITS_PER_PAGE {
                     let label = Label::decode(labels[at]).ok_or_else(|| damaged("an unknown record"))?;
+                    if let Label::Ring { pages } = label {
+                        next_page = next_page.max(page_number + usize::from(pages));
+                    }
                     visit(
                         &mut self.snapshot.points,
                         label,
@@ -259,7 +265,7 @@ fn add_record(points: &mut [Point], label: Label, units: &mut [Unit], detail: De
         Label::Cell { .. } => add_cell(point, view(units)?, detail),
         Label::Name { .. } => {
             let name: &PointName = view(units)?;
-            point.name = Some((Name::load(&name.module), Name::load(&name.point)));
+            point.name = Some([&name.module, &name.point, &name.peer].map(Name::load));
             point.defined_as = name.defined_as.get();
         }
         Label::Log { .. } if detail.view == View::PerfLog => {

@@ -39,7 +39,7 @@ impl Reading {
             }
             losses.extend(describe_losses(snapshot));
             let program = snapshot.local_program();
-            snapshot.points.iter().for_each(|point| reading.add(point.series(&program), point));
+            snapshot.points.iter().for_each(|point| reading.add(point.series(&program).without_peer(), point));
             Ok(())
         })?;
         let log_is_off = (view == View::PerfLog && page.perflog == 0)
@@ -104,7 +104,8 @@ pub(crate) fn processes(region: &Region) -> io::Result<ProcessReport> {
             pid: snapshot.pid,
             program: snapshot.cluster_program().to_owned(),
             running: !segment.hold_if_dead()?,
-            points: snapshot.points.len() as u32,
+            points: std::collections::HashSet::<_>::from_iter(snapshot.points.iter().map(|point| point.defined_as))
+                .len() as u32,
             shared_bytes: snapshot.bytes,
             lost_calls: snapshot.lost_calls(),
         });

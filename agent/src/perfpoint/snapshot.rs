@@ -28,8 +28,8 @@ pub struct Snapshot {
 
 #[derive(Default)]
 pub struct Point {
-    /// Module and point. Missing only in a damaged segment.
-    pub name: Option<(Name, Name)>,
+    /// Module, point and peer. Missing only in a damaged segment.
+    pub name: Option<[Name; 3]>,
     pub defined_as: u32,
     pub stats: Stats,
     pub extremes: Extremes,
@@ -97,13 +97,13 @@ impl Snapshot {
 }
 
 impl Point {
-    pub fn names(&self) -> (String, String) {
-        self.name.as_ref().map(|(module, point)| (text(module), text(point))).unwrap_or_default()
+    pub fn names(&self) -> [String; 3] {
+        self.name.as_ref().map(|names| names.each_ref().map(text)).unwrap_or_default()
     }
 
     pub fn series(&self, program: &str) -> Series {
-        let (module, point) = self.names();
-        Series { program: program.to_owned(), module, point }
+        let [module, point, peer] = self.names();
+        Series { program: program.to_owned(), module, point, peer }
     }
 
     pub fn log_call(&mut self, call: LoggedCall) {

@@ -4,7 +4,7 @@ use ubdiag_protocol::summary::Stats;
 use super::*;
 
 fn sealed(sequence: u64) -> Sealed {
-    let names = NameSet { program: "p".into(), points: vec![("M".into(), "P".into())] };
+    let names = NameSet { program: "p".into(), points: vec![["M", "P", ""].map(String::from)] };
     let part =
         Part { names: names.id(), pid: 1, rows: vec![Row::new(0, &Stats::of((0..100).map(|n| n * 997 + sequence)))] };
     Sealed {

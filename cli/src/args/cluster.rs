@@ -1,7 +1,7 @@
 //! The options of `ubdiag cluster`.
 
 use clap::{Args, Subcommand};
-use ubdiag_protocol::report::{Globs, GroupBy, Moment, PointsQuery, Scope};
+use ubdiag_protocol::report::{Globs, GroupBy, Moment, PointQuery, PointsQuery, Scope};
 use ubdiag_protocol::trust::Role;
 
 use super::{Format, OperatorFile, Refresh, Rows, values};
@@ -44,6 +44,42 @@ pub enum Command {
         metric: crate::render::history::Metric,
         #[command(flatten)]
         report: Report,
+    },
+    /// The calls that name a peer, by caller and peer
+    #[command(after_help = "Example: ubdiag cluster links --filter Client.Transfer --sort p99")]
+    Links {
+        #[command(flatten)]
+        window: Window,
+        #[command(flatten)]
+        nodes: NodeFilter,
+        #[command(flatten)]
+        rows: Rows,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// The stages, on any node, whose latency moves with a point's. It needs no request ids
+    #[command(after_help = "Example: ubdiag cluster correlate Client.Get")]
+    Correlate(About),
+    /// Where a point's slow requests spend their time
+    #[command(after_help = "Example: ubdiag cluster tail Client.Get --percentile 99")]
+    Tail {
+        #[command(flatten)]
+        about: About,
+        /// Calls from this percentile up are slow
+        #[arg(long, default_value = "99.9", value_parser = values::percentile)]
+        percentile: f64,
+    },
+    /// One captured request, across hosts
+    #[command(after_help = "Example: ubdiag cluster trace 0x1f3a -o request.json")]
+    Trace {
+        /// As 0x1f or 31, or a W3C traceparent
+        #[arg(value_parser = values::request_id)]
+        id: u64,
+        /// Also write a file that Perfetto opens
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<std::path::PathBuf>,
+        #[command(flatten)]
+        format: Format,
     },
     /// All nodes
     #[command(after_help = "Example: ubdiag cluster nodes --label rack=r7")]
@@ -104,8 +140,8 @@ pub enum Command {
 
 #[derive(Args, Clone, Default)]
 pub struct Report {
-    /// A row for each node, process, or value of a label
-    #[arg(long, value_name = "node|process|LABEL", value_parser = values::group_by)]
+    /// A row for each node, process, peer, or value of a label
+    #[arg(long, value_name = "node|process|peer|LABEL", value_parser = values::group_by)]
     pub by: Option<GroupBy>,
     #[command(flatten)]
     pub window: Window,
@@ -138,6 +174,32 @@ pub struct NodeFilter {
     /// Only nodes with this label. Several must all match
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
     label: Vec<(String, String)>,
+}
+
+// --node and --label choose among that point's calls.
+#[derive(Args)]
+pub struct About {
+    /// Module.Point
+    point: String,
+    /// The program, if several have the point
+    #[arg(long, value_name = "GLOB,...")]
+    program: Option<Globs>,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    nodes: NodeFilter,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+impl About {
+    pub fn query(&self) -> anyhow::Result<PointQuery> {
+        Ok(PointQuery {
+            point: self.point.clone(),
+            programs: self.program.clone().unwrap_or_default(),
+            scope: self.nodes.narrow(self.window.scope())?,
+        })
+    }
 }
 
 impl Window {

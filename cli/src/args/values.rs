@@ -39,8 +39,9 @@ pub fn label(text: &str) -> Result<(String, String), String> {
 
 pub fn group_by(text: &str) -> Result<GroupBy, String> {
     match text {
-        "" => Err("expected node, process or a label's key".into()),
+        "" => Err("expected node, process, peer or a label's key".into()),
         "node" => Ok(GroupBy::Node),
+        "peer" => Ok(GroupBy::Peer),
         "process" => Ok(GroupBy::Process),
         key => Ok(GroupBy::Label(key.to_owned())),
     }
@@ -60,6 +61,22 @@ pub fn moment(text: &str) -> Result<Moment, String> {
             .map_err(|_| "expected a mark, '10m ago', or a time with its offset such as 2027-01-02T15:04:05Z")?;
         Ok(Moment::At(time.as_second().max(0) as u64))
     }
+}
+
+/// Hexadecimal after `0x`, decimal, or a W3C traceparent.
+pub fn request_id(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let id = text.strip_prefix("0x").map_or_else(|| text.parse().ok(), |digits| u64::from_str_radix(digits, 16).ok());
+    id.or_else(|| ubdiag::request::from_traceparent(&text))
+        .filter(|&id| id != 0)
+        .ok_or("expected a 64-bit id other than 0, as 0x1f or 31, or a traceparent")
+}
+
+pub fn percentile(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|percentile| (0.0..100.0).contains(percentile))
+        .ok_or("expected a number below 100, such as 99.9")
 }
 
 pub fn export(text: &str) -> Result<Region, &'static str> {

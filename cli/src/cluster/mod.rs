@@ -2,7 +2,7 @@
 
 pub mod client;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ubdiag_protocol::message::{Request, Response};
 use ubdiag_protocol::report::{GroupBy, PointsQuery, Scope};
 
@@ -58,6 +58,22 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
             let mut history = ask!(client, Request::History { query: query.clone(), step_seconds: step }, Response::History(found) => found);
             report.rows.sort().apply(&mut history.whole.points);
             Output::new(&report.format).emit(&History { report: &history, by: &query.by, metric })
+        }
+        Command::Links { window, nodes, rows, format } => {
+            let report = Report { by: Some(GroupBy::Link), window, nodes, rows, format };
+            show(client, &report, &mut Output::new(&report.format)).await
+        }
+        Command::Correlate(about) => Output::new(&about.format)
+            .emit(&ask!(client, Request::Correlate(about.query()?), Response::Correlation(found) => found)),
+        Command::Tail { about, percentile } => Output::new(&about.format)
+            .emit(&ask!(client, Request::Tail { query: about.query()?, percentile }, Response::Tail(found) => found)),
+        Command::Trace { id, output, format } => {
+            let report = ask!(client, Request::Trace { id }, Response::Trace(found) => found);
+            if let Some(path) = output {
+                std::fs::write(&path, render::requests::perfetto(&report))
+                    .with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            Output::new(&format).emit(&report)
         }
         Command::Nodes { nodes, format } => Output::new(&format).emit(
             &ask!(client, Request::Nodes(nodes.narrow(Scope::last(RECENT_SECONDS))?), Response::Nodes(found) => found),

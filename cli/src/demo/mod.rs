@@ -13,14 +13,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::time::Instant;
+use ubdiag_protocol::message::{Request, Response};
+use ubdiag_protocol::report::{PointQuery, Scope};
 
 use crate::args::daemons::Demo;
 use crate::args::{Command, OperatorFile};
 use crate::cluster::client::Client;
+use crate::render::requests::id_text;
 use crate::render::{print, say};
 use crate::{cluster, stop};
 
-const WARM_UP: Duration = Duration::from_secs(4);
+const WARM_UP: Duration = Duration::from_secs(5);
+const WHOLE_RUN: Duration = Duration::from_secs(25);
 const FAULTY_NODE: &str = "node-2";
 
 /// Takes the cluster down when dropped.
@@ -42,11 +47,12 @@ pub fn run(options: &Demo) -> Result<()> {
     stop::block_on(async {
         let interrupted = stop::on_signal()?;
         say("Starting a coordinator, three agents and a sharded key-value store on loopback.")?;
-        say(&format!("The storage node on {FAULTY_NODE} has a planted fault: its reads are 2 ms slower."))?;
+        say(&format!("The storage node on {FAULTY_NODE} has a planted fault: one read in twenty takes 10 ms more."))?;
         let (mut running, admin_file) = start(options)?;
         let tour = async {
-            tokio::time::sleep(options.duration.filter(|_| !options.keep).unwrap_or(WARM_UP)).await;
-            tour(&mut Client::open(&OperatorFile { path: Some(admin_file.clone().into()) })?).await
+            let end = Instant::now() + if options.keep { WARM_UP } else { options.duration.unwrap_or(WHOLE_RUN) };
+            tokio::time::sleep(WARM_UP).await;
+            tour(&mut Client::open(&OperatorFile { path: Some(admin_file.clone().into()) })?, end).await
         };
         tokio::select! {
             toured = tour => toured?,
@@ -80,23 +86,33 @@ fn start(options: &Demo) -> Result<(Running, String)> {
     }
 }
 
-async fn tour(client: &mut Client) -> Result<()> {
-    let stops = [
-        ("All points, merged across the nodes:", "cluster show".to_owned()),
-        (
-            "The slowest stage inside the storage nodes, node by node:",
-            "cluster show --filter Store.Read --by node --sort p99".to_owned(),
-        ),
-        ("That node beside the cluster:", format!("cluster node {FAULTY_NODE} --filter Store.*")),
-    ];
-    for (title, words) in stops {
-        print(&format!("\n{title}\n$ ubdiag {}\n", words.replace("Store.*", "'Store.*'")))?;
-        let Command::Cluster(options) = Command::try_parse_from(["ubdiag"].into_iter().chain(words.split(' ')))? else {
-            continue;
-        };
-        cluster::execute(options.command, client).await?;
+/// `correlate` needs more seconds than the rest, so it comes last, at `end`.
+async fn tour(client: &mut Client, end: Instant) -> Result<()> {
+    step(client, "All points, merged across the nodes:", "cluster show").await?;
+    step(client, "Where the slowest reads spend their time:", "cluster tail Client.Get --percentile 99").await?;
+    let query = PointQuery { point: "Client.Get".into(), programs: Default::default(), scope: Scope::last(300) };
+    if let Response::Tail(report) = client.call(&Request::Tail { query, percentile: 99.0 }).await?
+        && let Some(&id) = report.examples.first()
+    {
+        step(client, "One of them:", &format!("cluster trace {}", id_text(id))).await?;
+    }
+    step(client, "That node beside the cluster:", &format!("cluster node {FAULTY_NODE} --filter Store.*")).await?;
+    step(client, "What the callers see of each storage node:", "cluster show --by peer --filter Client.Transfer")
+        .await?;
+    if end > Instant::now() {
+        say("Collecting a few more seconds, to find the same fault without request ids.")?;
+        tokio::time::sleep_until(end).await;
+        step(client, "What moves with the reads' latency:", "cluster correlate Client.Get").await?;
     }
     Ok(())
+}
+
+async fn step(client: &mut Client, title: &str, words: &str) -> Result<()> {
+    print(&format!("\n{title}\n$ ubdiag {}\n", words.replace("Store.*", "'Store.*'")))?;
+    match Command::try_parse_from(["ubdiag"].into_iter().chain(words.split(' ')))? {
+        Command::Cluster(options) => cluster::execute(options.command, client).await,
+        _ => bail!("the demo shows only cluster commands"),
+    }
 }
 
 fn suggest(admin_file: &str, supervisor: u32) -> Result<()> {
@@ -106,6 +122,8 @@ fn suggest(admin_file: &str, supervisor: u32) -> Result<()> {
         "cluster watch --last 5s",
         "cluster history 'Store.*'",
         "cluster show --by process",
+        "cluster correlate Client.Get",
+        "cluster links",
         "cluster nodes",
         "cluster status",
         "show --node node-2 --detail",

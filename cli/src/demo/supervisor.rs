@@ -71,11 +71,15 @@ impl Cluster {
         }
         let master = self.serve(NODES[0].0, &["kvstore", "master"])?;
         for (node, _) in NODES {
-            let fault = if node == FAULTY_NODE { &["--fault", "slow-read"][..] } else { &[] };
-            self.serve(node, &[&["kvstore", "store", "--master", &master], fault].concat())?;
+            let fault = if node == FAULTY_NODE {
+                &["--fault=slow-read", "--fault-delay=10ms", "--fault-share=0.05"][..]
+            } else {
+                &[]
+            };
+            self.serve(node, &[&["kvstore", "store", "--master", &master, "--name", node], fault].concat())?;
         }
         for (node, _) in NODES {
-            self.spawn(node, None, &["kvstore", "client", "--master", &master])?;
+            self.spawn(node, None, &["kvstore", "client", "--master", &master, "--one-sided=0.2"])?;
         }
         Ok(admin_file)
     }

@@ -87,6 +87,8 @@ pub fn key_columns(by: &GroupBy) -> Vec<Column> {
         GroupBy::Nothing => vec![],
         GroupBy::Node => vec![Column::text("Node", 0)],
         GroupBy::Process => vec![Column::text("Node", 0), Column::number("PID", 0)],
+        GroupBy::Peer => vec![Column::text("Peer", 0)],
+        GroupBy::Link => vec![Column::text("Caller", 0), Column::text("Peer", 0)],
         GroupBy::Label(key) => vec![Column::text(key.clone(), 0)],
     };
     ["Program", "Module", "Point"].map(|header| Column::text(header, 0)).into_iter().chain(group).collect()
@@ -99,7 +101,12 @@ pub fn key_cells(row: &PointRow) -> Vec<String> {
         Group::Process { node, pid } => vec![node.clone(), pid.map_or("several".into(), |pid| pid.to_string())],
         Group::Label(value) => vec![value.clone().unwrap_or("(none)".into())],
     };
-    [&row.series.program, &row.series.module, &row.series.point].into_iter().cloned().chain(group).collect()
+    [&row.series.program, &row.series.module, &row.series.point]
+        .into_iter()
+        .cloned()
+        .chain(group)
+        .chain(Some(row.series.peer.clone()).filter(|peer| !peer.is_empty()))
+        .collect()
 }
 
 pub fn rate_cell(row: &PointRow, window: Window) -> String {
@@ -119,7 +126,7 @@ pub struct Points<'a>(pub &'a PointsReport, pub &'a GroupBy);
 impl Report for Points<'_> {
     fn page(&self) -> Page {
         let Self(report, by) = *self;
-        let merges_nodes = matches!(by, GroupBy::Nothing | GroupBy::Label(_));
+        let merges_nodes = matches!(by, GroupBy::Nothing | GroupBy::Label(_) | GroupBy::Peer);
         let measures = [Column::number("Lvl", 0)]
             .into_iter()
             .chain(count_columns())

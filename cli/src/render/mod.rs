@@ -4,6 +4,7 @@ pub mod cluster;
 mod csv;
 pub mod history;
 pub mod points;
+pub mod requests;
 mod table;
 pub mod units;
 

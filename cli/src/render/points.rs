@@ -72,6 +72,9 @@ impl Serialize for PointJson<'_> {
         for (key, name) in [("program", &series.program), ("module", &series.module), ("point", &series.point)] {
             map.serialize_entry(key, name)?;
         }
+        if !series.peer.is_empty() {
+            map.serialize_entry("peer", &series.peer)?;
+        }
         match group {
             Group::All => {}
             Group::Core(core) => map.serialize_entry("core", core)?,

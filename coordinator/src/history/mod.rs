@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use ubdiag_protocol::batch::Receipts;
 use ubdiag_protocol::report::Window;
 
-pub use block::{Attendance, Block, NodeInfo, Sections};
+pub use block::{Attendance, Block, NodeInfo, Sections, Source};
 pub use build::Accepted;
 use catalog::TIERS;
 pub use catalog::{Catalog, Plan};

@@ -45,7 +45,11 @@ impl World {
                 (0..random.usize(1..20)).map(|_| 1000 * (node as u64 + 1) + (random.u64(..) >> random.u32(30..64))),
             );
             (stats.counts.bad, stats.counts.abandoned) = (random.u64(..2), random.u64(..2));
-            (Series { program: "p".into(), module: "M".into(), point: point.into() }, random.u32(1..3), stats)
+            (
+                Series { program: "p".into(), module: "M".into(), point: point.into(), peer: String::new() },
+                random.u32(1..3),
+                stats,
+            )
         })
     }
 
@@ -96,8 +100,8 @@ impl World {
                 .flat_map(|&second| self.calls(number, second))
             {
                 let group = match &query.by {
-                    GroupBy::Nothing => Group::All,
-                    GroupBy::Node => Group::Node(node.name.clone()),
+                    GroupBy::Nothing | GroupBy::Peer => Group::All,
+                    GroupBy::Node | GroupBy::Link => Group::Node(node.name.clone()),
                     GroupBy::Process => Group::Process { node: node.name.clone(), pid: Some(pid) },
                     GroupBy::Label(key) => Group::Label(node.labels.get(key).cloned()),
                 };

@@ -14,6 +14,8 @@ const SILENT_SECONDS: u64 = 3;
 /// An enrolled node, which is expected to report.
 pub struct Member {
     pub node: Arc<NodeInfo>,
+    /// Its host name and addresses.
+    pub aliases: Arc<[String]>,
     pub enrolled_at: u64,
     pub is_connected: bool,
 }
@@ -22,7 +24,7 @@ pub fn of(view: &View, plan: &Plan, context: &Context, scope: &Scope) -> Coverag
     let (window, mut coverage) = (plan.window, Coverage::default());
     let is_live = window.to == view.sealed_until;
     let attended = attendance(plan);
-    for Member { node, enrolled_at, is_connected } in &context.members {
+    for Member { node, enrolled_at, is_connected, .. } in &context.members {
         let seen = attended.get(&*node.name);
         if !scope.admits(&node.name, &node.labels) || !is_live && *enrolled_at >= window.to && seen.is_none() {
             continue;
@@ -90,7 +92,9 @@ pub fn of_points(view: &View, plan: &Plan, context: &Context, query: &PointsQuer
         let choices = Vec::from_iter(["node", "process"].into_iter().chain(keys.into_iter().take(20))).join(", ");
         coverage.notes.push(format!("no node has the label {key}; --by takes {choices}"));
     }
-    if rows.is_empty() && !query.selection.names.is_empty() {
+    if rows.is_empty() && matches!(query.by, GroupBy::Peer | GroupBy::Link) {
+        coverage.notes.push("none of these calls names a peer; programs do that with SetPeer".into());
+    } else if rows.is_empty() && !query.selection.names.is_empty() {
         coverage.notes.push("no point matches; --filter takes whole Module.Point names, with * and ?".into());
     }
     coverage

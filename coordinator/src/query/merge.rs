@@ -4,17 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use ubdiag_protocol::report::{Group, GroupBy, PointRow, PointsQuery, Series, Spread};
+use ubdiag_protocol::report::{Group, GroupBy, PointQuery, PointRow, PointsQuery, Series, Spread};
 use ubdiag_protocol::summary::Stats;
 
-use super::QueryError;
+use super::peers::PeerNames;
+use super::{QueryError, find_point, parallel, push};
 use crate::history::{Block, NodeInfo, ReadError, Sections};
 
 /// More would not fit a frame, and nobody reads them.
 const MOST_ROWS: usize = 500_000;
-const MOST_THREADS: usize = 8;
-/// Less work than this, in rows of all blocks, is not worth a thread.
-const WORK_PER_THREAD: usize = 50_000;
 const LEFT_OUT: u32 = u32::MAX;
 
 /// What to find out besides each row's figures.
@@ -32,45 +30,53 @@ pub struct Merged {
     pub nodes: Vec<Arc<NodeInfo>>,
 }
 
-pub fn rows(blocks: &[Arc<Block>], query: &PointsQuery, wanted: Wanted) -> Result<Vec<Merged>, QueryError> {
+type Parts<'a> = Vec<(&'a Route<'a>, Sections)>;
+
+/// With `peers`, rows are by peer, and only of the calls that have one.
+pub fn rows(
+    blocks: &[Arc<Block>],
+    peers: &Option<PeerNames>,
+    query: &PointsQuery,
+    wanted: Wanted,
+) -> Result<Vec<Merged>, QueryError> {
     let routes = Routes::new(blocks, query);
-    let mut by_series = BTreeMap::<Series, Vec<(&Route, Sections)>>::new();
-    for route in &routes.blocks {
-        for (series, sections) in
-            route.block.directory()?.into_iter().filter(|(series, _)| query.selection.admits(series))
-        {
-            by_series.entry(series).or_default().push((route, sections));
-        }
-    }
-    let work = by_series.values().flatten().map(|(route, _)| route.members.len()).sum::<usize>();
-    let (by_series, next, row_count) = (Vec::from_iter(by_series), AtomicUsize::new(0), AtomicUsize::new(0));
-    let merge_some = || {
-        let (mut merger, mut rows) = (Merger::new(&routes, wanted), Vec::new());
-        while let Some((series, found)) = by_series.get(next.fetch_add(1, Relaxed)) {
-            found.iter().try_for_each(|(route, sections)| merger.add(route, sections))?;
+    let by_series = Vec::from_iter(routes.by_series(|series| match peers {
+        _ if !query.selection.admits(&series) => None,
+        None => Some(series.without_peer()),
+        Some(_) if series.peer.is_empty() => None,
+        Some(peers) => Some(Series { peer: peers.node_of(&series.peer).unwrap_or(&series.peer).to_owned(), ..series }),
+    })?);
+    let (work, row_count) = (
+        by_series.iter().flat_map(|(_, parts)| parts).map(|(route, _)| route.members.len()).sum(),
+        AtomicUsize::new(0),
+    );
+    parallel::flat_map(
+        &by_series,
+        work,
+        || Merger::new(&routes, wanted),
+        |merger, (series, parts)| {
+            parts.iter().try_for_each(|(route, sections)| merger.add(route, sections))?;
             let merged = merger.finish(series, query);
             if row_count.fetch_add(merged.len(), Relaxed) + merged.len() > MOST_ROWS {
                 let advice = "narrow it with --filter, --program or --node";
                 return Err(QueryError::Refused(format!("the report would have more than {MOST_ROWS} rows; {advice}")));
             }
-            rows.extend(merged);
-        }
-        Ok(rows)
-    };
-    let wanted_helpers = (work / WORK_PER_THREAD).min(by_series.len().saturating_sub(1)).min(MOST_THREADS - 1);
-    let helpers = if wanted_helpers == 0 {
-        0
-    } else {
-        wanted_helpers.min(std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1))
-    };
-    std::thread::scope(|scope| {
-        let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(merge_some)).collect();
-        let mut rows = merge_some()?;
-        for helper in helpers {
-            rows.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(rows)
-    })
+            Ok(merged)
+        },
+    )
+}
+
+/// The point that `query` names, and all its calls.
+pub fn one_point(blocks: &[Arc<Block>], query: &PointQuery) -> Result<(Series, Stats), QueryError> {
+    let routes = Routes::new(
+        blocks,
+        &PointsQuery { scope: query.scope.clone(), selection: Default::default(), by: GroupBy::Nothing },
+    );
+    let (by_series, mut merger) =
+        (routes.by_series(|series| Some(series.without_peer()))?, Merger::new(&routes, Wanted::Figures));
+    let series = find_point(by_series.keys(), query)?;
+    by_series[&series].iter().try_for_each(|(route, sections)| merger.add(route, sections))?;
+    Ok((series, merger.groups.pop().unwrap_or_default()))
 }
 
 /// Where the calls of each block's sources go.
@@ -98,6 +104,22 @@ enum Destination {
 }
 
 impl<'a> Routes<'a> {
+    /// `merge_under` gives the series whose row a stored one goes into, if any.
+    fn by_series(
+        &self,
+        merge_under: impl Fn(Series) -> Option<Series>,
+    ) -> Result<BTreeMap<Series, Parts<'_>>, ReadError> {
+        let mut by_series = BTreeMap::<_, Parts>::new();
+        for route in &self.blocks {
+            for (series, sections) in route.block.directory()? {
+                merge_under(series)
+                    .into_iter()
+                    .for_each(|series| by_series.entry(series).or_default().push((route, sections)));
+            }
+        }
+        Ok(by_series)
+    }
+
     fn new(blocks: &'a [Arc<Block>], query: &PointsQuery) -> Self {
         let mut routes = Self { groups: Vec::new(), members: Vec::new(), blocks: Vec::new() };
         let (mut group_numbers, mut member_numbers) = (HashMap::new(), HashMap::new());
@@ -144,15 +166,10 @@ impl<'a> Routes<'a> {
     }
 }
 
-fn push<T>(list: &mut Vec<T>, item: T) -> u32 {
-    list.push(item);
-    list.len() as u32 - 1
-}
-
 fn group_of(node: &NodeInfo, pid: u32, by: &GroupBy) -> Group {
     match by {
-        GroupBy::Nothing => Group::All,
-        GroupBy::Node => Group::Node(node.name.clone()),
+        GroupBy::Nothing | GroupBy::Peer => Group::All,
+        GroupBy::Node | GroupBy::Link => Group::Node(node.name.clone()),
         GroupBy::Process => Group::Process { node: node.name.clone(), pid: (pid != 0).then_some(pid) },
         GroupBy::Label(key) => Group::Label(node.labels.get(key).cloned()),
     }
@@ -231,7 +248,8 @@ impl<'a> Merger<'a> {
                 .or_default()
                 .push((node, total_ns.checked_div(timed.into()).map(|avg_ns| avg_ns as u64)));
         }
-        let (merges_nodes, mut rows) = (matches!(query.by, GroupBy::Nothing | GroupBy::Label(_)), Vec::new());
+        let (merges_nodes, mut rows) =
+            (matches!(query.by, GroupBy::Nothing | GroupBy::Label(_) | GroupBy::Peer), Vec::new());
         for (number, stats) in (0..).zip(&mut self.groups) {
             if stats.counts.ticks() > 0 && query.selection.admits_level(stats.level) {
                 let nodes = nodes_of.remove(&number).unwrap_or_default();

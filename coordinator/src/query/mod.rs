@@ -1,15 +1,24 @@
 //! Reports from history. These are functions of the stored blocks and of who is enrolled, and of nothing else.
 
+mod correlate;
 mod coverage;
 mod merge;
+mod parallel;
+mod peers;
+mod requests;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use ubdiag_protocol::report::{HistoryReport, Moment, PointsQuery, PointsReport, Scope, Window};
+use ubdiag_protocol::report::{
+    GroupBy, HistoryReport, Moment, PointQuery, PointsQuery, PointsReport, Scope, Series, Window,
+};
 use ubdiag_protocol::summary::Figures;
 
+pub use correlate::correlate;
 pub use coverage::Member;
+pub use requests::{tail, traces};
 
+use self::peers::PeerNames;
 use crate::history::{Plan, ReadError, View};
 
 /// About as many steps as fit a line of a terminal.
@@ -36,9 +45,9 @@ pub struct Context {
 }
 
 pub fn points(view: &View, context: &Context, query: &PointsQuery) -> Result<PointsReport, QueryError> {
-    let plan = plan(view, context, &query.scope)?;
+    let (plan, peers) = (plan(view, context, &query.scope)?, peer_names(context, query));
     let points: Vec<_> =
-        merge::rows(&plan.blocks, query, merge::Wanted::Spread)?.into_iter().map(|merged| merged.row).collect();
+        merge::rows(&plan.blocks, &peers, query, merge::Wanted::Spread)?.into_iter().map(|merged| merged.row).collect();
     Ok(PointsReport {
         window: plan.window,
         coverage: coverage::of_points(view, &plan, context, query, &points),
@@ -60,11 +69,11 @@ pub fn history(
     query: &PointsQuery,
     step: Option<u64>,
 ) -> Result<HistoryReport, QueryError> {
-    let whole = plan(view, context, &query.scope)?;
+    let (whole, peers) = (plan(view, context, &query.scope)?, peer_names(context, query));
     let seconds = whole.window.seconds();
     let fitting = || STEP_CHOICES.into_iter().find(|step| seconds <= step * STEPS).unwrap_or(seconds);
     let step = step.unwrap_or_else(fitting).max(1);
-    let rows = merge::rows(&whole.blocks, query, merge::Wanted::Nodes)?;
+    let rows = merge::rows(&whole.blocks, &peers, query, merge::Wanted::Nodes)?;
     if seconds / step > MOST_STEPS || seconds / step * rows.len() as u64 > MOST_CELLS {
         let advice = "choose a longer --step, or narrow the report with --filter or --node";
         return Err(QueryError::Refused(format!(
@@ -82,13 +91,11 @@ pub fn history(
             .map(|(name, &at)| (name.clone(), at))
             .collect(),
     };
-    let (mut from, mut series) = (whole.window.from, vec![Vec::new(); rows.len()]);
-    while from < whole.window.to {
-        // A step grows where history is coarser than it.
-        let part = view.catalog.plan(Window { from, to: (from / step + 1).saturating_mul(step).min(whole.window.to) });
+    let mut series = vec![Vec::new(); rows.len()];
+    for part in steps(view, whole.window, step) {
         let present: HashSet<&str> =
             part.blocks.iter().flat_map(|block| &block.index.nodes).map(|(node, _)| &*node.name).collect();
-        let found = merge::rows(&part.blocks, query, merge::Wanted::Figures)?;
+        let found = merge::rows(&part.blocks, &peers, query, merge::Wanted::Figures)?;
         let mut found: BTreeMap<_, _> =
             found.into_iter().map(|merged| ((merged.row.series, merged.row.group), merged.row.figures)).collect();
         for (merged, steps) in rows.iter().zip(&mut series) {
@@ -97,12 +104,58 @@ pub fn history(
             steps.push(figures.or_else(|| was_measured().then(Figures::default)));
         }
         report.steps.push(part.window);
-        from = part.window.to;
     }
     report.whole.points = rows.into_iter().map(|merged| merged.row).collect();
     report.whole.coverage = coverage::of_points(view, &whole, context, query, &report.whole.points);
     report.series = report.whole.points.iter().map(|row| (row.series.clone(), row.group.clone())).zip(series).collect();
     Ok(report)
+}
+
+/// `window` in parts that end at multiples of `step`. A part grows where history is coarser than that.
+fn steps(view: &View, window: Window, step: u64) -> Vec<Plan> {
+    let part = |from: u64| {
+        (from < window.to)
+            .then(|| view.catalog.plan(Window { from, to: (from / step + 1).saturating_mul(step).min(window.to) }))
+    };
+    std::iter::successors(part(window.from), |last| part(last.window.to)).collect()
+}
+
+/// `None` for a report that merges all peers.
+fn peer_names<'a>(context: &'a Context, query: &PointsQuery) -> Option<PeerNames<'a>> {
+    matches!(query.by, GroupBy::Peer | GroupBy::Link).then(|| PeerNames::new(&context.members))
+}
+
+/// The one series that `query` names.
+fn find_point<'a>(known: impl Iterator<Item = &'a Series>, query: &PointQuery) -> Result<Series, QueryError> {
+    let (point, known) =
+        (&query.point, BTreeSet::from_iter(known.filter(|series| query.programs.matches(&series.program))));
+    let matching = Vec::from_iter(known.iter().filter(|series| series.name() == *point));
+    let list = |names: BTreeSet<String>| Vec::from_iter(names.into_iter().take(10)).join(", ");
+    Err(QueryError::Refused(match matching[..] {
+        [&only] => return Ok(only.clone()),
+        [] => match list(
+            known
+                .iter()
+                .map(|series| series.name())
+                .filter(|name| name.to_lowercase().contains(&point.to_lowercase()))
+                .collect(),
+        ) {
+            similar if similar.is_empty() => {
+                format!("no point named {point} has calls in this window; 'ubdiag cluster show' lists them")
+            }
+            similar => format!("no point named {point} has calls in this window; did you mean {similar}?"),
+        },
+        _ => format!(
+            "several programs have the point {point}; choose with --program among {}",
+            list(matching.iter().map(|series| series.program.clone()).collect())
+        ),
+    }))
+}
+
+/// Returns the item's place.
+fn push<T>(list: &mut Vec<T>, item: T) -> u32 {
+    list.push(item);
+    list.len() as u32 - 1
 }
 
 /// The window is cut to the time for which there can be data, so that rates are not watered down.

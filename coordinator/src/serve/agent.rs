@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ubdiag_protocol::codec::Limit;
+use ubdiag_protocol::codec::{self, Limit};
 use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError, Refusal};
 use ubdiag_protocol::message::{Downstream, Upstream};
 use ubdiag_protocol::trust::{self, Leaf, Role};
@@ -53,6 +53,7 @@ impl Coordinator {
         greeting: Greeting,
         node: NodeInfo,
         version: String,
+        mut aliases: Vec<String>,
     ) -> Result<(), Closing> {
         if (caller.role, &caller.name) != (Role::Agent, &node.name) {
             let claimed: String = node.name.chars().take(128).collect();
@@ -64,7 +65,9 @@ impl Coordinator {
         }
         trust::check_labels(&node.labels).map_err(violation)?;
         let history = &*self.history()?.0;
-        let (node, quota) = self.nodes.connect(node, version.chars().take(64).collect(), connection);
+        aliases.retain(|alias| alias.len() <= 255);
+        aliases.truncate(trust::MOST_ALIASES);
+        let (node, quota) = self.nodes.connect(node, version.chars().take(64).collect(), aliases.into(), connection);
         let _connected = Connected(self, &caller.name, connection);
         let intake = |timeliness| Intake::new(self, history, &node, &quota, timeliness);
         let backlogs = async {
@@ -86,6 +89,14 @@ impl Coordinator {
         tokio::select! {
             ended = self.serve_live(caller.clone(), greeting, intake(Timeliness::Live)) => ended,
             ended = backlogs => ended,
+            Err(error) = self.answer_probes(connection) => Err(error.into()),
+        }
+    }
+
+    async fn answer_probes(&self, connection: &Connection) -> Result<(), LinkError> {
+        loop {
+            let sent_ns: u64 = codec::decode(&connection.read_datagram().await?)?;
+            connection.send_datagram(codec::encode(&(sent_ns, self.clock.read())).into()).map_err(LinkError::other)?;
         }
     }
 
@@ -100,6 +111,10 @@ impl Coordinator {
         loop {
             let (sent_ns, clock) = match incoming.next(Limit::Batch).await? {
                 Upstream::Ping { sent_ns, clock } => (sent_ns, clock),
+                Upstream::Nominations(nominations) => {
+                    self.captures.nominate(&caller.name, &nominations);
+                    continue;
+                }
                 other => {
                     intake.take(other).await?;
                     continue;
@@ -107,7 +122,12 @@ impl Coordinator {
             };
             link::send(
                 &mut outgoing,
-                &Downstream::Pong { sent_ns, spread_ms: self.nodes.spread_ms(), time: self.clock.read() },
+                &Downstream::Pong {
+                    sent_ns,
+                    spread_ms: self.nodes.spread_ms(),
+                    nominations: self.captures.share() as u32,
+                    time: self.clock.read(),
+                },
             )
             .await?;
             self.nodes.note_clock(&caller.name, clock);
@@ -139,7 +159,7 @@ impl<'a> Intake<'a> {
         match message {
             Upstream::Names(names) => self.decoder.learn(names).map_err(violation)?,
             Upstream::ForgetNames => self.decoder.forget_names(),
-            Upstream::Ping { .. } => return Err(violation("a ping in a backlog")),
+            Upstream::Ping { .. } | Upstream::Nominations(_) => return Err(violation("a backlog holds only batches")),
             Upstream::Batch(batch) => {
                 let now = self.coordinator.clock.second();
                 let batch = self.decoder.decode(batch, now).map_err(violation)?;

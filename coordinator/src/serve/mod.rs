@@ -19,6 +19,7 @@ use ubdiag_protocol::link::{self, Connection, Endpoint, FrameReader, LinkError, 
 use ubdiag_protocol::message::{Hello, Request, Welcome};
 use ubdiag_protocol::trust::{Leaf, Role, Secret};
 
+use crate::capture::Captures;
 use crate::control::{Caller, ChangeError, Command, Control, State};
 use crate::history::History;
 use crate::identity::Identity;
@@ -47,6 +48,7 @@ pub struct Coordinator {
     pub control: Control,
     pub peers: Arc<Peers>,
     pub nodes: Nodes,
+    pub captures: Captures,
     /// Unset while history is being copied from a peer. The time is when it was set.
     pub history: OnceLock<(Arc<History>, Instant)>,
     /// When a leader was last heard from.
@@ -99,6 +101,7 @@ impl Coordinator {
             control,
             peers,
             nodes,
+            captures: Captures::default(),
             history,
             led_at: Mutex::default(),
             callers: Mutex::default(),
@@ -173,9 +176,9 @@ impl Coordinator {
         };
         drop(stranger);
         let requests = self.serve_requests(connection, &caller);
-        if let Hello::Agent { name, labels, version } = hello {
+        if let Hello::Agent { name, labels, version, aliases } = hello {
             tokio::select! {
-                streamed = self.serve_agent(connection, &caller, greeting, crate::history::NodeInfo { name, labels }, version) => streamed,
+                streamed = self.serve_agent(connection, &caller, greeting, crate::history::NodeInfo { name, labels }, version, aliases) => streamed,
                 served = requests => served,
             }
         } else {

@@ -8,7 +8,7 @@ use ubdiag_protocol::clock::SECOND_NS;
 use ubdiag_protocol::link::{self, Connection};
 use ubdiag_protocol::message::{Answer, NodeRequest, Request, Response};
 use ubdiag_protocol::report::{
-    CoordinatorRow, Globs, NodeReport, NodeRow, NodesReport, PointsQuery, Scope, StatusReport,
+    CoordinatorRow, Globs, NodeReport, NodeRow, NodesReport, PointsQuery, Scope, StatusReport, TraceReport,
 };
 use ubdiag_protocol::trust::{Role, Secret, Token};
 
@@ -46,6 +46,17 @@ impl Coordinator {
                 tracing::info!(target: "audit", "{}: {what} on {name:?}", caller.name);
                 self.ask_node(&name, &request).await
             }
+            Request::Correlate(query) => self
+                .query(move |view, context| query::correlate(view, context, &query))
+                .await
+                .map(Response::Correlation),
+            Request::Tail { query, percentile } => {
+                let rounds = self.captures.rounds();
+                self.query(move |view, context| query::tail(view, context, &rounds, &query, percentile))
+                    .await
+                    .map(Response::Tail)
+            }
+            Request::Trace { id } => self.trace(id).await,
             Request::Status => self.status().await,
             Request::Token { role, ttl_seconds } => {
                 let (secret, now) = (Secret::random(), self.clock.second());
@@ -139,6 +150,29 @@ impl Coordinator {
         both.map(|(own, cluster)| {
             Response::Node(Box::new(NodeReport { node, processes, own, cluster: cluster.points }))
         })
+    }
+
+    async fn trace(&self, id: u64) -> Answer {
+        let rounds = self.captures.rounds();
+        let report = self
+            .query(move |view, context| {
+                Ok(TraceReport {
+                    id,
+                    coverage: query::coverage(view, context, &Scope::last(10))?,
+                    traces: query::traces(context, &rounds, id),
+                })
+            })
+            .await?;
+        if !report.traces.is_empty() {
+            Ok(Response::Trace(report))
+        } else if self.captures.has_expired(id) {
+            Err(format!("the request {id:#x} was captured, but its trace has expired to make room for newer ones"))
+        } else {
+            let uptime = self.history().map_or(0, |(_, since)| since.elapsed().as_secs());
+            Err(format!(
+                "the request {id:#x} was never captured in the {uptime} s that this coordinator has run; slow and failed requests and a sample of the others are, 2 s after they end"
+            ))
+        }
     }
 
     async fn status(&self) -> Answer {

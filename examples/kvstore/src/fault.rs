@@ -12,6 +12,8 @@ pub enum Fault {
     Spin,
     /// Sleeps while holding the lock, so that others wait in the Lock stage
     Contention,
+    /// Delays one-sided reads, which only their callers can see
+    SlowTarget,
     /// Fails requests
     Errors,
 }

@@ -14,6 +14,9 @@ pub struct Options {
     listen: String,
     #[arg(long)]
     master: String,
+    /// What clients call this node as their peer [default: its address]
+    #[arg(long)]
+    name: Option<String>,
     #[command(flatten)]
     plan: Plan,
 }
@@ -21,11 +24,22 @@ pub struct Options {
 pub fn run(options: &Options) -> anyhow::Result<()> {
     ubdiag::set_program_name("kv_store");
     let listener = wire::listen(&options.listen)?;
-    let registered =
-        Link::connect(&options.master)?.call(Kind::Register, 0, listener.local_addr()?.to_string().as_bytes())?;
+    let address = listener.local_addr()?.to_string();
+    let entry = format!("{address} {}", options.name.as_ref().unwrap_or(&address));
+    let registered = Link::connect(&options.master)?.call(Kind::Register, 0, entry.as_bytes())?;
     registered.context("the master has all its storage nodes already")?;
-    let values = Mutex::default();
+    let values = Mutex::<HashMap<u64, Vec<u8>>>::default();
     wire::serve(&listener, |message, link| {
+        if message.kind == Kind::Fetch {
+            // This stands for the network card. With a one-sided transport no code of the target runs, so no point does.
+            options.plan.maybe_delay(Fault::SlowTarget);
+            let value = values.lock().unwrap_or_else(PoisonError::into_inner).get(&message.key).cloned();
+            return link.send(
+                if value.is_some() { Kind::Done } else { Kind::Failed },
+                message.key,
+                &value.unwrap_or_default(),
+            );
+        }
         let request = if message.kind == Kind::Put { start!("Store", "Put") } else { start!("Store", "Get") };
         let key = message.key;
         let outcome =

@@ -1,4 +1,4 @@
-//! Messages over TCP: a kind, a key, and a body with its length.
+//! Messages over TCP: a kind, a request id, a key, and a body with its length.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -13,12 +13,15 @@ pub enum Kind {
     Locate,
     Put,
     Get,
+    /// A one-sided read.
+    Fetch,
     Done,
     Failed,
 }
 
 pub struct Message {
     pub kind: Kind,
+    pub request: u64,
     pub key: u64,
     pub body: Vec<u8>,
 }
@@ -34,20 +37,27 @@ impl Link {
         stream.set_nodelay(true).map(|()| Self(BufReader::new(stream)))
     }
 
+    /// The message carries the id of the request that this thread is working on.
     pub fn send(&mut self, kind: Kind, key: u64, body: &[u8]) -> io::Result<()> {
-        self.0
-            .get_mut()
-            .write_all(&[&[kind as u8][..], &key.to_le_bytes(), &(body.len() as u32).to_le_bytes(), body].concat())
+        let request = ubdiag::request::current();
+        self.0.get_mut().write_all(
+            &[&[kind as u8][..], &request.to_le_bytes(), &key.to_le_bytes(), &(body.len() as u32).to_le_bytes(), body]
+                .concat(),
+        )
     }
 
     pub fn receive(&mut self) -> io::Result<Message> {
-        let ([kind], key, length) =
-            (self.read()?, u64::from_le_bytes(self.read()?), u32::from_le_bytes(self.read()?) as usize);
-        let kinds = [Kind::Register, Kind::Locate, Kind::Put, Kind::Get, Kind::Done, Kind::Failed];
+        let ([kind], request, key, length) = (
+            self.read()?,
+            u64::from_le_bytes(self.read()?),
+            u64::from_le_bytes(self.read()?),
+            u32::from_le_bytes(self.read()?) as usize,
+        );
+        let kinds = [Kind::Register, Kind::Locate, Kind::Put, Kind::Get, Kind::Fetch, Kind::Done, Kind::Failed];
         let &kind =
             kinds.get(usize::from(kind)).filter(|_| length <= LARGEST_BODY).ok_or(io::ErrorKind::InvalidData)?;
         let mut body = vec![0; length];
-        self.0.read_exact(&mut body).map(|()| Message { kind, key, body })
+        self.0.read_exact(&mut body).map(|()| Message { kind, request, key, body })
     }
 
     /// `None` if the other side answered that it failed.
@@ -72,7 +82,13 @@ pub fn serve(listener: &TcpListener, handle: impl Fn(Message, &mut Link) -> io::
     std::thread::scope(|scope| {
         loop {
             let (mut link, handle) = (Link::new(listener.accept()?.0)?, &handle);
-            scope.spawn(move || while link.receive().and_then(|message| handle(message, &mut link)).is_ok() {});
+            scope.spawn(move || -> io::Result<()> {
+                loop {
+                    let message = link.receive()?;
+                    let _request = ubdiag::request::Scope::enter(message.request);
+                    handle(message, &mut link)?;
+                }
+            });
         }
     })
 }

@@ -74,7 +74,8 @@ fn transport() -> TransportConfig {
         .initial_rtt(Duration::from_millis(50))
         .max_concurrent_bidi_streams(32_u32.into())
         .max_concurrent_uni_streams(1_u32.into())
-        .datagram_receive_buffer_size(None)
+        .datagram_receive_buffer_size(Some(4096))
+        .datagram_send_buffer_size(4096)
         .stream_receive_window((256_u32 << 10).into())
         .receive_window((1_u32 << 20).into())
         .send_window(1 << 20);

@@ -28,8 +28,13 @@ fn framed(message: &impl Serialize) -> String {
 /// If this fails, the protocol has changed: raise `codec::VERSION`.
 #[test]
 fn golden_bytes() {
-    let hello = Hello::Agent { name: "n1".into(), labels: [("k".into(), "v".into())].into(), version: "1".into() };
-    assert_eq!(framed(&hello), "0b0000000100 01 026e31 01016b0176 0131".replace(' ', ""));
+    let hello = Hello::Agent {
+        name: "n1".into(),
+        labels: [("k".into(), "v".into())].into(),
+        version: "1".into(),
+        aliases: Vec::new(),
+    };
+    assert_eq!(framed(&hello), "0c0000000100 01 026e31 01016b0176 0131 00".replace(' ', ""));
     let expected = "230000000100 02 09 04 fc00d2496b 07 00 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
     assert_eq!(framed(&batch()), expected.replace(' ', ""));
     let query = PointsQuery { scope: Scope::last(300), selection: Selection::default(), by: GroupBy::Node };

@@ -50,6 +50,10 @@ impl Scope {
         Self { from: Moment::Ago(seconds), to: Moment::Ago(0), nodes: Globs::default(), labels: Labels::new() }
     }
 
+    pub fn on_all_nodes(&self) -> Self {
+        Self { nodes: Globs::default(), labels: Labels::new(), ..self.clone() }
+    }
+
     pub fn admits(&self, node: &str, labels: &Labels) -> bool {
         self.nodes.matches(node) && self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
@@ -62,6 +66,10 @@ pub enum GroupBy {
     Node,
     Process,
     Label(String),
+    /// Only the calls that have a peer.
+    Peer,
+    /// The same, by calling node too.
+    Link,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

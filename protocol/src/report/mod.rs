@@ -2,8 +2,10 @@
 
 mod cluster;
 mod points;
+mod requests;
 mod selection;
 
 pub use cluster::*;
 pub use points::*;
+pub use requests::*;
 pub use selection::*;

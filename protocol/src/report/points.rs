@@ -11,12 +11,25 @@ pub struct Series {
     pub program: String,
     pub module: String,
     pub point: String,
+    /// The host that the calls talk to. It is empty if they have none, and in rows that merge all peers.
+    pub peer: String,
 }
 
 impl Series {
     /// Stands for all the names that went past a cap.
     pub fn other() -> Self {
-        Self { program: "(other)".into(), module: "(other)".into(), point: "(other)".into() }
+        Self { program: "(other)".into(), module: "(other)".into(), point: "(other)".into(), peer: String::new() }
+    }
+
+    /// Whether the SDK could have written these names.
+    pub fn is_of_usual_length(&self) -> bool {
+        [&self.program, &self.module, &self.point, &self.peer]
+            .iter()
+            .all(|name| name.len() <= crate::batch::NameSet::LONGEST_NAME)
+    }
+
+    pub fn without_peer(self) -> Self {
+        Self { peer: String::new(), ..self }
     }
 
     /// `Module.Point`.

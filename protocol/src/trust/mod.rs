@@ -18,6 +18,9 @@ pub use token::{Secret, Token};
 
 pub const DEFAULT_PORT: u16 = 7420;
 
+/// Of one node.
+pub const MOST_ALIASES: usize = 64;
+
 /// SHA-256.
 pub type Digest = [u8; 32];
 

@@ -50,6 +50,41 @@ pub extern "C" fn ubdiag_record(span: &Span, nanoseconds: u64, return_code: c_in
     span.record(nanoseconds, return_code != 0);
 }
 
+/// The id of the peer with this name, for `ubdiag_span.peer`: a node's name, a host name or `IP:port`. Look it up once
+/// and keep it.
+///
+/// # Safety
+/// `name` is null or a string. It is copied, up to 63 bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ubdiag_peer(name: *const c_char) -> u16 {
+    // SAFETY: the caller's promise.
+    raw::register_peer(unsafe { text(name) })
+}
+
+/// Makes the calls that this thread starts from now on belong to the request `id`, or with 0 to none. Returns the id
+/// before, to be set again afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_set_thread_request(id: u64) -> u64 {
+    ubdiag::request::replace(id)
+}
+
+/// Makes the span's calls belong to the request `id`, whatever the thread's request is.
+#[unsafe(no_mangle)]
+pub extern "C" fn ubdiag_set_request(span: &mut Span, id: u64) {
+    span.set_request(id);
+}
+
+/// The request id for a W3C `traceparent` header, or 0 if it is not one.
+///
+/// # Safety
+/// `header` has `length` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ubdiag_request_from_traceparent(header: *const c_char, length: usize) -> u64 {
+    // SAFETY: the caller's promise.
+    let bytes = if header.is_null() { b"" } else { unsafe { std::slice::from_raw_parts(header.cast(), length) } };
+    str::from_utf8(bytes).ok().and_then(ubdiag::request::from_traceparent).unwrap_or(0)
+}
+
 /// Sets the name in the Program column. It has no effect once the process is attached.
 ///
 /// # Safety

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 
 #include "perf_level.h"
@@ -28,6 +29,19 @@ using IfKey = std::enable_if_t<std::is_enum_v<Key> || std::is_convertible_v<Key,
 
 #ifdef UBDIAG_DISABLE
 
+class [[maybe_unused]] Peer {
+public:
+    UBDIAG_INLINE constexpr Peer() noexcept {}
+    UBDIAG_INLINE constexpr explicit Peer(std::string_view) noexcept {}
+};
+
+class [[maybe_unused]] RequestScope {
+public:
+    UBDIAG_INLINE constexpr explicit RequestScope(uint64_t) noexcept {}
+};
+
+UBDIAG_INLINE constexpr uint64_t RequestFromTraceparent(std::string_view) noexcept { return 0; }
+
 // A point that is only constructed, to warm up, must not be an unused variable.
 class [[maybe_unused]] PerfPoint {
 public:
@@ -42,6 +56,9 @@ public:
     UBDIAG_INLINE constexpr void Start() const noexcept {}
     UBDIAG_INLINE constexpr void End(int = 0) const noexcept {}
     UBDIAG_INLINE constexpr void Abandon() const noexcept {}
+    UBDIAG_INLINE constexpr void Record(uint64_t, int = 0) const noexcept {}
+    UBDIAG_INLINE constexpr void SetRequest(uint64_t) const noexcept {}
+    UBDIAG_INLINE constexpr void SetPeer(Peer) const noexcept {}
     template <class Key, detail::IfKey<Key> = 0>
     UBDIAG_INLINE constexpr void Next(Key, int = 0) const noexcept {}
 };
@@ -73,10 +90,44 @@ UBDIAG_INLINE uint16_t PointOf(Key key) noexcept {
 
 template <class Key>
 UBDIAG_INLINE ubdiag_span SpanOf(Key key, PerfLevel level, bool global) noexcept {
-    return {0, 0, PointOf(key), 0, static_cast<uint8_t>(level), global};
+    return {0, 0, PointOf(key), 0, static_cast<uint8_t>(level), global, false};
 }
 
 }  // namespace detail
+
+/// A host that calls talk to: a node's name, a host name or "IP:port". Making one looks the name up, so keep it.
+class Peer {
+public:
+    /// No peer.
+    Peer() noexcept = default;
+    explicit Peer(std::string_view name) noexcept {
+        // Longer than the 63 bytes that are kept, so that the cut can be made between characters.
+        char text[80] = {};
+        name.copy(text, sizeof text - 1);
+        id_ = ubdiag_peer(text);
+    }
+
+private:
+    friend class PerfPoint;
+    uint16_t id_ = 0;
+};
+
+/// While it lives, points started on this thread belong to the request `id`. Scopes nest.
+class RequestScope {
+public:
+    explicit RequestScope(uint64_t id) noexcept : outer_(ubdiag_set_thread_request(id)) {}
+    ~RequestScope() { ubdiag_set_thread_request(outer_); }
+    RequestScope(const RequestScope&) = delete;
+    RequestScope& operator=(const RequestScope&) = delete;
+
+private:
+    uint64_t outer_;
+};
+
+/// The request id for a W3C traceparent header, or 0, which is no request, if it is not one.
+inline uint64_t RequestFromTraceparent(std::string_view header) noexcept {
+    return ubdiag_request_from_traceparent(header.data(), header.size());
+}
 
 /// A timed section. One object times one call at a time, and can be used again.
 class PerfPoint {
@@ -111,6 +162,18 @@ public:
     UBDIAG_INLINE void Next(Key key, int returnCode = 0) noexcept {
         ubdiag_next(&span_, detail::PointOf(key), returnCode);
     }
+
+    /// Records a duration that was measured elsewhere and ends now, with this object's request and peer.
+    void Record(uint64_t nanoseconds, int returnCode = 0) noexcept { ubdiag_record(&span_, nanoseconds, returnCode); }
+
+    /// From now on this object's calls belong to the request `id`. For fibers, coroutines and callbacks.
+    void SetRequest(uint64_t id) noexcept {
+        span_.request = id;
+        span_.has_own_request = true;
+    }
+
+    /// From now on this object's calls talk to `peer`.
+    void SetPeer(Peer peer) noexcept { span_.peer = peer.id_; }
 
 private:
     bool IsRunning() const noexcept { return span_.start > 1; }

@@ -3,10 +3,11 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 // A span of `point` at level 1, ready for `ubdiag_start`.
-#define UBDIAG_SPAN(point) {0, 0, (point), 0, 1, false}
+#define UBDIAG_SPAN(point) {0, 0, (point), 0, 1, false, false}
 
 // A call through the GOT saves a jump, and is bound at load time and not inside the first timed section.
 #if __has_attribute(noplt)
@@ -19,7 +20,7 @@
 typedef struct ubdiag_span {
     // Above 1 while a call is in progress: the clock at its start.
     uint64_t start;
-    // The request that the call belongs to, or 0.
+    // The request that the call belongs to, or 0. Starting sets it to the thread's, unless `has_own_request`.
     uint64_t request;
     // The id of the point.
     uint16_t point;
@@ -29,6 +30,7 @@ typedef struct ubdiag_span {
     uint8_t level;
     // Keeps the calls out of the per-core views and PerfLog.
     bool global;
+    bool has_own_request;
 } ubdiag_span;
 
 // What the collectors ask for. All zero unless attached.
@@ -79,6 +81,26 @@ UBDIAG_API void ubdiag_abandon(struct ubdiag_span *span);
 
 // Records a duration that was measured elsewhere and ends now.
 UBDIAG_API void ubdiag_record(const struct ubdiag_span *span, uint64_t nanoseconds, int return_code);
+
+// The id of the peer with this name, for `ubdiag_span.peer`: a node's name, a host name or `IP:port`. Look it up once
+// and keep it.
+//
+// # Safety
+// `name` is null or a string. It is copied, up to 63 bytes.
+UBDIAG_API uint16_t ubdiag_peer(const char *name);
+
+// Makes the calls that this thread starts from now on belong to the request `id`, or with 0 to none. Returns the id
+// before, to be set again afterwards.
+UBDIAG_API uint64_t ubdiag_set_thread_request(uint64_t id);
+
+// Makes the span's calls belong to the request `id`, whatever the thread's request is.
+UBDIAG_API void ubdiag_set_request(struct ubdiag_span *span, uint64_t id);
+
+// The request id for a W3C `traceparent` header, or 0 if it is not one.
+//
+// # Safety
+// `header` has `length` bytes.
+UBDIAG_API uint64_t ubdiag_request_from_traceparent(const char *header, size_t length);
 
 // Sets the name in the Program column. It has no effect once the process is attached.
 //

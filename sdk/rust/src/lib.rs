@@ -14,6 +14,7 @@
 mod level;
 mod point;
 mod recorder;
+pub mod request;
 mod span;
 mod sys;
 #[cfg(feature = "tracing")]
@@ -23,13 +24,14 @@ pub mod tracing;
 pub mod layout;
 
 pub use level::Level;
-pub use point::{Guard, Point};
+pub use point::{Guard, Peer, Point};
 
 /// What the C ABI and the ubdiag tools build on. Not covered by semantic versioning.
 #[doc(hidden)]
 pub mod raw {
     pub use crate::recorder::process::{
-        Status, attach, detach, is_program_named, is_recording, name_program, register, select_region, status,
+        Status, attach, detach, is_program_named, is_recording, name_program, register, register_peer, select_region,
+        status,
     };
     pub use crate::span::Span;
     pub use crate::sys::clock::{counter, monotonic_ns};

@@ -81,7 +81,31 @@ fn saturating_ns(duration: Duration) -> u64 {
 #[must_use = "a guard that is not ended counts as an abandoned call"]
 pub struct Guard(Span);
 
+/// A host that calls talk to. Making one looks its name up, so keep it, with the connection for example.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Peer(u16);
+
+impl Peer {
+    /// A node's name, a host name or `IP:port`. A process has 1,024 peers; further ones are merged as `(other)`.
+    #[inline]
+    pub fn new(name: &str) -> Self {
+        Self(if ENABLED { process::register_peer(name.as_bytes()) } else { 0 })
+    }
+}
+
 impl Guard {
+    /// Makes this stage and the following ones belong to the request `id`, whatever the thread's request is.
+    #[inline(always)]
+    pub fn set_request(&mut self, id: u64) {
+        self.0.set_request(id);
+    }
+
+    /// Names the host that this stage and the following ones talk to. `Peer::default()` is none.
+    #[inline(always)]
+    pub fn set_peer(&mut self, peer: Peer) {
+        self.0.peer = peer.0;
+    }
+
     /// Ends the call as `Good`.
     #[inline(always)]
     pub fn end(mut self) {

@@ -16,7 +16,7 @@ const CLOSED: u64 = 1;
 pub struct Span {
     /// Above 1 while a call is in progress: the clock at its start.
     pub start: u64,
-    /// The request that the call belongs to, or 0.
+    /// The request that the call belongs to, or 0. Starting sets it to the thread's, unless `has_own_request`.
     pub request: u64,
     /// The id of the point.
     pub point: u16,
@@ -26,12 +26,13 @@ pub struct Span {
     pub level: u8,
     /// Keeps the calls out of the per-core views and PerfLog.
     pub global: bool,
+    pub has_own_request: bool,
 }
 
 impl Span {
     #[inline(always)]
     pub const fn new(point: u16, level: u8) -> Self {
-        Self { start: FRESH, request: 0, point, peer: 0, level, global: false }
+        Self { start: FRESH, request: 0, point, peer: 0, level, global: false, has_own_request: false }
     }
 
     #[inline(always)]
@@ -45,7 +46,12 @@ impl Span {
         if self.is_running() {
             self.abandon();
         }
-        self.start = if self.records() { clock::now() } else { CLOSED };
+        self.start = if self.records() {
+            self.request = self.current_request();
+            clock::now()
+        } else {
+            CLOSED
+        };
     }
 
     #[inline(always)]
@@ -63,11 +69,12 @@ impl Span {
             (self.point, self.level) = (point, level);
             return self.start();
         }
-        let (start, meta) = (self.start, self.meta(Outcome::of(failed)));
+        let (start, request, meta) = (self.start, self.request, self.meta(Outcome::of(failed)));
         (self.point, self.level) = (point, level);
+        self.request = self.current_request();
         let (records, now) = (self.records(), clock::now());
         self.start = if records { now } else { CLOSED };
-        recorder::record(start, now, self.request, meta);
+        recorder::record(start, now, request, meta);
     }
 
     /// Counts a call with no duration, unless the last one has been counted already.
@@ -75,7 +82,8 @@ impl Span {
     pub fn abandon(&mut self) {
         if self.is_running() || (self.start == FRESH && self.records()) {
             let now = clock::now();
-            recorder::record(now, now, self.request, self.meta(Outcome::Abandoned));
+            let start = if self.is_running() { self.start } else { now };
+            recorder::record(start, now, self.request, self.meta(Outcome::Abandoned));
         }
         self.start = CLOSED;
     }
@@ -85,8 +93,18 @@ impl Span {
     pub fn record(&self, duration_ns: u64, failed: bool) {
         if self.records() {
             let meta = self.meta(Outcome::of(failed)).with_given_duration();
-            recorder::record(duration_ns, clock::now(), self.request, meta);
+            recorder::record(duration_ns, clock::now(), self.current_request(), meta);
         }
+    }
+
+    #[inline(always)]
+    pub fn set_request(&mut self, id: u64) {
+        (self.request, self.has_own_request) = (id, true);
+    }
+
+    #[inline(always)]
+    fn current_request(&self) -> u64 {
+        if self.has_own_request { self.request } else { crate::request::current() }
     }
 
     #[inline(always)]
@@ -96,6 +114,6 @@ impl Span {
 
     #[inline(always)]
     fn meta(&self, outcome: Outcome) -> Meta {
-        Meta::new(self.point, self.peer, self.level, self.global, outcome)
+        Meta::new(process::pair(self.point, self.peer), self.level, self.global, outcome)
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tracing_subscriber::prelude::*;
+use ubdiag::request::InRequest;
 use ubdiag::{point, start};
 
 #[tokio::main(worker_threads = 2)]
@@ -17,7 +18,7 @@ async fn main() {
         stage.end_with(&if number.is_multiple_of(10) { Err(()) } else { Ok(()) });
     };
     // Spawning demands that the guard be `Send`.
-    for task in Vec::from_iter((0..100).map(|number| tokio::spawn(request(number)))) {
+    for task in Vec::from_iter((0..100).map(|number| tokio::spawn(request(number).in_request((number + 1).into())))) {
         task.await.unwrap();
     }
     let cancelled = async {

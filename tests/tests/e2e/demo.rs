@@ -38,14 +38,11 @@ fn the_demo_finds_its_fault_and_leaves_nothing_behind() {
     let host = Host::local("here");
     let (running, regions) = (demo(&host, "demo"), regions(&host));
     let printed = running.finish().success();
-    let first_by_node =
-        printed.split("--by node").nth(1).unwrap().lines().find(|line| line.starts_with("    1 ")).unwrap();
-    assert!(
-        printed.contains("Nodes: 3 of 3 reporting")
-            && printed.contains("kv_master")
-            && first_by_node.contains("node-2"),
-        "{printed}"
-    );
+    let first_of =
+        |command| printed.split(command).nth(1).unwrap().lines().find(|line| line.starts_with("    1 ")).unwrap();
+    let [blamed, related] = ["$ ubdiag cluster tail", "$ ubdiag cluster correlate"].map(first_of);
+    assert!(blamed.contains("node-2") && blamed.contains("Store.Read") && related.contains("node-2"), "{printed}");
+    assert!(printed.contains("Nodes: 3 of 3 reporting") && printed.contains("(network and queueing)"), "{printed}");
     assert_nothing_is_left(&host, &regions);
 
     let (killed, regions) = (demo(&host, "demo --duration 1m"), self::regions(&host));

@@ -1,6 +1,7 @@
 //! The product as users run it: installed, with real programs, on real sockets.
 
 mod access;
+mod across_hosts;
 mod building;
 mod command_line;
 mod coordinators;

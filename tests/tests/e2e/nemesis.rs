@@ -2,8 +2,6 @@
 //!
 //! `UBDIAG_SOAK=1` makes it long, and `UBDIAG_SEED` chooses another order.
 
-use std::process::Command;
-
 use serde_json::json;
 use ubdiag_tests::{Cluster, Host, Network, Process, is_soak, needs_root, number, sleep_ms};
 
@@ -23,28 +21,6 @@ enum Fault {
     StepWallClocks,
 }
 
-/// Runs a daemon with a wall clock that the file `clock` sets, and that can be changed while it runs.
-fn with_wall_clock(host: &Host, mut daemon: Command) -> Process {
-    let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
-    assert!(std::fs::exists(&library).unwrap(), "install faketime");
-    daemon
-        .env("LD_PRELOAD", library)
-        .env("FAKETIME_TIMESTAMP_FILE", host.path("clock"))
-        .env("FAKETIME_CACHE_DURATION", "1");
-    // Its semaphore is named after a pid, which repeats on a test host.
-    Process::spawn(
-        daemon
-            .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
-            .env("FAKETIME_FORCE_MONOTONIC_FIX", "0")
-            .env("FAKETIME_DISABLE_SHM", "1"),
-    )
-}
-
-fn set_wall_clock(host: &Host, offset_seconds: i32) {
-    std::fs::write(host.path("clock.new"), format!("{offset_seconds:+}\n")).unwrap();
-    std::fs::rename(host.path("clock.new"), host.path("clock")).unwrap();
-}
-
 #[test]
 fn totals_stay_exact_through_every_fault() {
     needs_root!();
@@ -53,13 +29,9 @@ fn totals_stay_exact_through_every_fault() {
     let (heads, nodes) =
         (["c1", "c2", "c3"].map(|name| network.host(name)), ["n1", "n2", "n3"].map(|name| network.host(name)));
     let desk = network.host("desk");
-    heads
-        .iter()
-        .chain(&nodes)
-        .zip([0, 3600, 0, -3600, 0, 3600])
-        .for_each(|(host, offset)| set_wall_clock(host, offset));
-    let coordinator = |at: usize, words: &str| Some(with_wall_clock(&heads[at], heads[at].coordinator_command(words)));
-    let agent = |at: usize, words: &str| Some(with_wall_clock(&nodes[at], nodes[at].agent_command(words)));
+    heads.iter().chain(&nodes).zip([0, 3600, 0, -3600, 0, 3600]).for_each(|(host, offset)| host.set_wall_clock(offset));
+    let coordinator = |at: usize, words: &str| Some(heads[at].with_wall_clock(heads[at].coordinator_command(words)));
+    let agent = |at: usize, words: &str| Some(nodes[at].with_wall_clock(nodes[at].agent_command(words)));
     let ready = |process: Option<Process>, text| process.inspect(|process| process.wait_for_log(text));
 
     let mut coordinators = vec![ready(coordinator(0, ""), "is listening")];
@@ -142,7 +114,7 @@ fn totals_stay_exact_through_every_fault() {
                 }
                 ReplayBatch => replay(),
                 StepWallClocks => {
-                    heads.iter().chain(&nodes).for_each(|host| set_wall_clock(host, random.i32(-7200..7200)))
+                    heads.iter().chain(&nodes).for_each(|host| host.set_wall_clock(random.i32(-7200..7200)))
                 }
             }
             sleep_ms(random.u64(..1200));

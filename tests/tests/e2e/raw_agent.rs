@@ -24,7 +24,7 @@ pub async fn connect(address: &str, credentials: &Credentials, name: &str) -> Re
     link::dial(
         address,
         credentials,
-        &Hello::Agent { name: name.into(), labels: Default::default(), version: "raw".into() },
+        &Hello::Agent { name: name.into(), labels: Default::default(), version: "raw".into(), aliases: Vec::new() },
     )
     .await
 }
@@ -32,8 +32,10 @@ pub async fn connect(address: &str, credentials: &Credentials, name: &str) -> Re
 /// One call of 1 µs for each of `points`.
 pub fn messages(sequence: u64, second: u64, points: Vec<String>) -> [Upstream; 2] {
     let rows = (0..points.len()).map(|place| Row::new(place, &Stats::of([1000]))).collect();
-    let names =
-        NameSet { program: "raw".into(), points: points.into_iter().map(|point| ("Raw".into(), point)).collect() };
+    let names = NameSet {
+        program: "raw".into(),
+        points: points.into_iter().map(|point| ["Raw".into(), point, String::new()]).collect(),
+    };
     let parts = vec![Part { names: names.id(), pid: 1, rows }];
     [
         Upstream::Names(Arc::new(names)),

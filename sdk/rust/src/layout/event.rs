@@ -43,7 +43,8 @@ impl Tag {
 
 /// Everything about a call but its times and request.
 ///
-/// Bits 0-31 are the [`Tag`], 32-33 the [`Outcome`], 34 and 35 flags, 36-47 the peer and 48-63 the point.
+/// Bits 0-31 are the [`Tag`], 32-33 the [`Outcome`], 34 and 35 flags, and 48-63 the point. A point with a peer
+/// has an id and a slot of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Meta(pub u64);
@@ -55,9 +56,9 @@ impl Meta {
     const LOGGED: u64 = 1 << 35;
 
     #[inline(always)]
-    pub fn new(point: u16, peer: u16, level: u8, global: bool, outcome: Outcome) -> Self {
+    pub fn new(point: u16, level: u8, global: bool, outcome: Outcome) -> Self {
         let tag = u64::from(global) << 12 | u64::from(level & 7) << 13;
-        Self(tag | (outcome as u64) << 32 | u64::from(peer & 0xfff) << 36 | u64::from(point) << 48)
+        Self(tag | (outcome as u64) << 32 | u64::from(point) << 48)
     }
 
     /// The bits that the control pages decide.
@@ -90,6 +91,10 @@ impl Meta {
     #[inline(always)]
     pub fn failed(self) -> bool {
         self.0 & Self::BAD != 0
+    }
+
+    pub fn outcome(self) -> Outcome {
+        if self.0 & Self::ABANDONED != 0 { Outcome::Abandoned } else { Outcome::of(self.failed()) }
     }
 
     #[inline(always)]
@@ -137,6 +142,11 @@ impl Event {
         self.end.set(call.end);
         self.request.set(call.request);
         self.meta.set(call.meta.0);
+    }
+
+    /// How long the call lasted, whatever its outcome.
+    pub fn elapsed_ns(&self, meta: Meta, scale: Scale) -> Option<u64> {
+        self.duration_ns(Meta(meta.0 & !Meta::ABANDONED), scale)
     }
 
     /// `None` if the call was abandoned, or if the clock went backwards during it.

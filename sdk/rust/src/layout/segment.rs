@@ -32,6 +32,13 @@ pub const UNITS_PER_PAGE: usize = 16;
 pub const PAGE: usize = UNIT * UNITS_PER_PAGE;
 pub const MAX_BYTES: usize = 1 << 30;
 pub const MAX_POINTS: usize = 4096;
+/// Pairs of a point and a peer: this many by name, and as many again of a point and all its other peers.
+pub const MAX_PAIRS: usize = 2048;
+pub const MAX_PEERS: usize = 1024;
+pub const MAX_SLOTS: usize = MAX_POINTS + 2 * MAX_PAIRS;
+/// The pages of a lane's rings, in the order in which it may come to need them.
+pub const RING_PAGES: [u32; 3] = [4, 32, 256];
+pub const EVENTS_PER_PAGE: usize = 120;
 pub const MAX_LANES: usize = 16_384;
 /// The entries of a [`Log`]: the 100 that PerfLog shows, and some to spare for those being overwritten.
 pub const LOG_ENTRIES: usize = 120;
@@ -59,7 +66,8 @@ shared_record! {
         pub predecessors: Half,
         /// Slots below this have whole names.
         pub named_slots: Word,
-        pub unused: Word,
+        /// How many rings the lanes have, so that a reader knows when to look for more.
+        pub rings: Word,
         /// Pages in use, this one included.
         pub pages: Half,
         /// The newest lane. Each names the one before it.
@@ -97,6 +105,10 @@ pub enum Label {
     Log {
         slot: u16,
     },
+    /// This page and the next `pages - 1` are a ring. They have no other labels, so a reader may skip them.
+    Ring {
+        pages: u16,
+    },
 }
 
 impl Label {
@@ -109,6 +121,7 @@ impl Label {
             Label::Counts { slot, octave } => (4, slot, octave.into()),
             Label::Cores { slot, block } => (5, slot, block),
             Label::Log { slot } => (6, slot, 0),
+            Label::Ring { pages } => (7, 0, pages),
         };
         kind | u32::from(detail) << 4 | u32::from(slot) << 16
     }
@@ -126,9 +139,10 @@ impl Label {
                 Label::Cores { slot, block: detail }
             }
             6 => Label::Log { slot },
+            7 => Label::Ring { pages: detail },
             _ => return None,
         };
-        (label.encode() == bits && usize::from(slot) < MAX_POINTS).then_some(label)
+        (label.encode() == bits && usize::from(slot) < MAX_SLOTS).then_some(label)
     }
 }
 
@@ -139,6 +153,7 @@ pub type Index = [Half; 64];
 /// One octave of a histogram. When a counter is full the writer takes a new block, and readers add up both.
 pub type Counts = [Half; ubdiag_buckets::PER_OCTAVE];
 pub type Log = [LogEntry; LOG_ENTRIES];
+pub type RingPage = [Event; EVENTS_PER_PAGE];
 pub type Cores = [Core; CORES_PER_BLOCK];
 
 shared_record! {
@@ -155,8 +170,32 @@ shared_record! {
         /// The next free unit in the page that this lane is filling.
         pub free_unit: Half,
         pub unused: Half,
+        pub recorder: Recorder,
         /// By slot / 64, an [`Index`] of [`Cell`]s.
-        pub cells: Index,
+        pub cells: [Half; MAX_SLOTS / 64],
+    }
+}
+
+shared_record! {
+    /// A lane's flight recorder: the calls that have a request id, in a ring of pages. When a lap of the ring is too
+    /// short for the agent to keep up, the lane moves on to a larger one, and leaves the old one as it is.
+    ///
+    /// `count` is stored with release ordering after each event, and the next event is written after the lane's release
+    /// fence. So the events below one reading of `count` are whole, unless a second reading shows that they have been
+    /// lapped.
+    pub struct Recorder {
+        pub count: Word,
+        /// The [`RingPage`] being filled, and the next place in it.
+        pub page: Half,
+        pub place: Half,
+        /// The clock when the present lap began.
+        pub lap_began: Word,
+        /// For each of [`RING_PAGES`], the unit of its first [`RingPage`], or 0.
+        pub rings: [Word; 3],
+        /// The `count` at which each ring was begun.
+        pub ring_starts: [Word; 3],
+        /// Events for which there was no room.
+        pub dropped: Word,
     }
 }
 
@@ -164,6 +203,8 @@ shared_record! {
     pub struct PointName {
         pub module: SharedName,
         pub point: SharedName,
+        /// Empty for the calls without one.
+        pub peer: SharedName,
         pub slot: Half,
         /// Its place among the process's definitions. Slots go by first use.
         pub defined_as: Half,
@@ -247,7 +288,7 @@ impl Extreme {
 }
 
 const _: () = {
-    assert!(size_of::<Header>() <= UNIT && size_of::<PointName>() <= UNIT && size_of::<Cores>() == UNIT);
+    assert!(size_of::<Header>() <= UNIT && size_of::<Cores>() == UNIT);
     assert!(size_of::<Log>() <= PAGE - UNIT && size_of::<Counts>() == UNIT);
     assert!(std::mem::offset_of!(Cell, before_run) == 64);
 };

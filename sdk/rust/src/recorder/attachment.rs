@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::segment::Segment;
 use crate::layout::event::{Meta, Scale};
-use crate::layout::segment::{Label, MAX_POINTS, PointName};
+use crate::layout::segment::{Label, MAX_SLOTS, PointName};
 use crate::sys::memory::MappedBox;
 use crate::sys::{clock, os};
 
@@ -19,7 +19,7 @@ pub struct Attachment {
     check_every_ticks: u64,
     stamp: AtomicU64,
     /// By slot, the unit of its name.
-    names: MappedBox<[AtomicU32; MAX_POINTS]>,
+    names: MappedBox<[AtomicU32; MAX_SLOTS]>,
 }
 
 impl Attachment {
@@ -51,6 +51,11 @@ impl Attachment {
         now.wrapping_sub(self.segment.header().checked_at.get()) >= self.check_every_ticks
     }
 
+    /// Whether `ticks` is so short that the agent might not have come by in it.
+    pub fn is_brief(&self, ticks: u64) -> bool {
+        ticks < self.check_every_ticks / 2
+    }
+
     #[inline(always)]
     pub fn stamp(&self) -> u64 {
         self.stamp.load(Relaxed)
@@ -64,7 +69,7 @@ impl Attachment {
     /// Shows the finished name at `unit` to readers and to other threads.
     pub fn reveal_name(&self, slot: u16, unit: u32) {
         self.segment.label::<PointName>(unit, Label::Name { slot });
-        self.names[usize::from(slot) % MAX_POINTS].store(unit, Release);
+        self.names[usize::from(slot) % MAX_SLOTS].store(unit, Release);
         self.segment.header().named_slots.0.fetch_max(u64::from(slot) + 1, Release);
     }
 }

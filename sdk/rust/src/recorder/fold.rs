@@ -8,16 +8,18 @@ use std::sync::atomic::fence;
 use ubdiag_buckets::PER_OCTAVE;
 
 use super::attachment::Attachment;
+use super::registry::IDS;
+use super::ring;
 use crate::layout::event::{Call, Meta, Scale, Tag};
 use crate::layout::segment::{
-    CORES_PER_BLOCK, Cell, Core, Cores, Counts, Extreme, Header, Index, LOG_ENTRIES, Label, Lane, Log, Loss, MAX_POINTS,
+    CORES_PER_BLOCK, Cell, Core, Cores, Counts, Extreme, Header, Index, LOG_ENTRIES, Label, Lane, Log, Loss, RingPage,
 };
 use crate::layout::{Half, Shared, Word};
 use crate::sys::clock;
 use crate::sys::memory::Records;
 
 /// By point id, the point's slot in the high half and the unit of the lane's [`Cell`] in the low one, or 0.
-pub type KnownCells = [std::sync::atomic::AtomicU64; MAX_POINTS + 1];
+pub type KnownCells = [std::sync::atomic::AtomicU64; IDS];
 
 /// The right to write one lane.
 pub struct LaneWriter<'a> {
@@ -51,7 +53,7 @@ impl<'a> LaneWriter<'a> {
 
     /// Finds or makes the lane's cell for point `id`.
     pub fn learn(&self, id: u16, slot: u16) -> Option<()> {
-        let cells: &Index = self.find_or_allocate(&self.lane.cells[usize::from(slot) / 64 % 64], Label::Private)?;
+        let cells: &Index = self.find_or_allocate(self.lane.cells.get(usize::from(slot) / 64)?, Label::Private)?;
         let link = &cells[usize::from(slot) % 64];
         self.find_or_allocate::<Cell>(link, Label::Cell { slot })?;
         self.known_cells.get(usize::from(id))?.store(u64::from(slot) << 48 | u64::from(link.get()), Relaxed);
@@ -62,6 +64,7 @@ impl<'a> LaneWriter<'a> {
     pub fn flush(&mut self) {
         if self.lane.sequence.get() % 2 == 1 {
             self.lane.waiting.meta.set(0);
+            self.lane.recorder.page.set(0);
             self.lane.sequence.publish(self.lane.sequence.get().wrapping_add(1));
         }
         self.replace_waiting(Call { start: 0, end: 0, request: 0, meta: Meta(0) }, 0);
@@ -76,9 +79,43 @@ impl<'a> LaneWriter<'a> {
         if self.count().is_none() {
             self.prepare_and_count();
         }
+        if call.request != 0 {
+            self.keep(call);
+        }
         lane.waiting.write(call);
         lane.waiting_cell.set(cell);
         lane.sequence.publish(sequence.wrapping_add(2));
+    }
+
+    /// Puts the call in the flight recorder.
+    #[inline(always)]
+    fn keep(&mut self, call: Call) {
+        let recorder = &self.lane.recorder;
+        let place = recorder.place.get();
+        match self.records.get::<RingPage>(recorder.page.get()).and_then(|page| page.get(place as usize)) {
+            Some(event) => {
+                event.write(call);
+                recorder.place.set(place + 1);
+                recorder.count.publish(recorder.count.get().wrapping_add(1));
+            }
+            None => self.keep_on_next_page(call.start, call.end, call.request, call.meta),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn keep_on_next_page(&mut self, start: u64, end: u64, request: u64, meta: Meta) {
+        let recorder = &self.lane.recorder;
+        ring::turn_page(self.attachment, recorder, end);
+        self.records = self.attachment.segment.records();
+        match self
+            .records
+            .get::<RingPage>(recorder.page.get())
+            .is_some_and(|page| page.len() > recorder.place.get() as usize)
+        {
+            true => self.keep(Call { start, end, request, meta }),
+            false => recorder.dropped.add(1),
+        }
     }
 
     /// The fast path. It changes nothing unless everything that the waiting call needs is in place.

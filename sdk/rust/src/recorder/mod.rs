@@ -5,6 +5,7 @@ mod attachment;
 mod fold;
 pub mod process;
 mod registry;
+mod ring;
 mod seats;
 mod segment;
 mod settings;

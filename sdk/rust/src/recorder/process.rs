@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 use super::adoption::adopt;
 use super::attachment::Attachment;
 use super::fold::LaneWriter;
-use super::registry::Registry;
+use super::registry::{self, Registry};
 use super::seats::Seats;
 use super::segment::{Segment, Writer};
 use super::settings::Settings;
@@ -86,6 +86,23 @@ fn check_for_collector() {
 /// The id of the point with these names.
 pub fn register(module: &[u8], point: &[u8]) -> u16 {
     PROCESS.with(|process| process.registry.register(Name::new(module), Name::new(point)))
+}
+
+/// The id of the peer with this name.
+pub fn register_peer(name: &[u8]) -> u16 {
+    PROCESS.with(|process| process.registry.register_peer(Name::new(name)))
+}
+
+/// The id under which the calls of `point` to `peer` are counted.
+#[inline(always)]
+pub fn pair(point: u16, peer: u16) -> u16 {
+    if peer == 0 { point } else { registry::find_pair(point, peer).unwrap_or_else(|_| register_pair(point, peer)) }
+}
+
+#[cold]
+#[inline(never)]
+fn register_pair(point: u16, peer: u16) -> u16 {
+    registry::stand_in(point).unwrap_or_else(|| PROCESS.with(|process| process.registry.register_pair(point, peer)))
 }
 
 /// Has no effect while attached.

@@ -110,7 +110,7 @@ impl Segment {
         let units = size_of::<T>().div_ceil(UNIT) as u32;
         let mut unit = lane.free_unit.get();
         if unit.is_multiple_of(PAGE_UNITS) || unit % PAGE_UNITS + units > PAGE_UNITS {
-            unit = self.take_page()? + 1;
+            unit = self.take_pages(1)? + 1;
         }
         lane.free_unit.set(unit.wrapping_add(units));
         Some((unit, self.label(unit, label)?))
@@ -118,7 +118,7 @@ impl Segment {
 
     /// Takes a page for one large record.
     pub fn allocate_page<T: Shared>(&self, label: Label) -> Option<(u32, &T)> {
-        let unit = self.take_page()? + 1;
+        let unit = self.take_pages(1)? + 1;
         Some((unit, self.label(unit, label)?))
     }
 
@@ -128,13 +128,28 @@ impl Segment {
         self.records().get(unit)
     }
 
-    /// The first unit of a fresh page.
-    fn take_page(&self) -> Option<u32> {
-        let reserve = |page: u32| (page < self.mapping.reserved_pages() || self.grow(page)).then(|| page + 1);
+    /// Takes `pages` in a row, and returns the unit of the first one's record.
+    pub fn allocate_ring(&self, pages: u32) -> Option<u32> {
+        let unit = self.take_pages(pages)? + 1;
+        self.label::<Labels>(unit, Label::Ring { pages: pages as u16 }).map(|_| unit)
+    }
+
+    /// An agent that knows of no ring sleeps until a file grows, so the first one makes this file grow.
+    pub fn announce_ring(&self) {
+        if self.header().rings.0.fetch_add(1, Release) == 0 {
+            self.grow(self.mapping.reserved_pages(), 0);
+        }
+    }
+
+    /// The first unit of the first of `count` fresh pages.
+    fn take_pages(&self, count: u32) -> Option<u32> {
+        let reserve = |page: u32| {
+            page.checked_add(count).filter(|&end| end <= self.mapping.reserved_pages() || self.grow(page, count))
+        };
         Some(self.header().pages.0.try_update(Release, Relaxed, reserve).ok()? * PAGE_UNITS)
     }
 
-    fn grow(&self, page: u32) -> bool {
+    fn grow(&self, page: u32, count: u32) -> bool {
         // A count beyond what is reserved is damage, and must not make the file grow.
         if self.is_starved() || page > self.mapping.reserved_pages() {
             return false;
@@ -143,7 +158,7 @@ impl Segment {
             if fs::fstat(&file)?.st_ino != self.inode {
                 return Err(Errno::NOENT);
             }
-            self.mapping.reserve(&file, page + GROWTH_PAGES)
+            self.mapping.reserve(&file, page + count.max(GROWTH_PAGES))
         });
         if grown == Err(Errno::FBIG) {
             self.header().full.set(1);

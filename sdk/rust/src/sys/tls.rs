@@ -5,13 +5,15 @@
 
 use std::arch::{asm, global_asm};
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 /// Atomic only because a signal handler may interrupt its own thread.
 #[repr(C)]
 pub struct Local {
     /// Room for the thread's lane writer. It is here and not behind a pointer, since each load in a row counts.
     pub writer: UnsafeCell<[std::mem::MaybeUninit<usize>; 8]>,
+    /// The request that points started on this thread belong to, or 0.
+    pub request: AtomicU64,
     pub is_seated: AtomicBool,
     pub is_busy: AtomicBool,
     /// The wall-clock second in which the thread last asked for a seat in vain.

@@ -33,6 +33,7 @@ impl Generator {
             program: "loadgen".into(),
             module: format!("Module{}", point / 8),
             point: format!("Point{point}"),
+            peer: String::new(),
         };
         let mut random = fastrand::Rng::with_seed(1);
         let mut row = |seconds, point| {

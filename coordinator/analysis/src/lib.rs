@@ -1,0 +1,4 @@
+//! The analyses of ubdiag. They take numbers and return numbers: no clock, no files and no names.
+
+pub mod correlation;
+pub mod critical_path;
