@@ -155,6 +155,20 @@ int main(int, char** argv) {
         stage.Start();
         return PerCall([&](int i) { stage.Next(i % 2 ? PerfKey::P2 : PerfKey::P3); });
     };
+    const auto in_request = [peer = UbDiag::Peer("node-2")](int i) {
+        PerfPoint point(PerfKey::P4);
+        point.SetRequest(static_cast<uint64_t>(i) + 1);
+        point.SetPeer(peer);
+        point.Start();
+        point.End();
+    };
+    const auto in_scope = [peer = UbDiag::Peer("node-2")](int i) {
+        UbDiag::RequestScope scope(static_cast<uint64_t>(i) + 1);
+        PerfPoint point(PerfKey::P4);
+        point.SetPeer(peer);
+        point.Start();
+        point.End();
+    };
     std::mt19937 random(1);
     static PerfKey keys[1 << 16];
     for (PerfKey& key : keys) key = static_cast<PerfKey>(1 + random() % kPoints);
@@ -166,6 +180,8 @@ int main(int, char** argv) {
     Compare({{"two_reads", [] { return PerCall(kTwoReads); }},
              {"section", [] { return PerCall(kSection); }},
              {"section_global", [&] { return PerCall(global); }},
+             {"section_request", [&] { return PerCall(in_request); }},
+             {"section_scope", [&] { return PerCall(in_scope); }},
              {"next", stages},
              {"section_120_points", [&] { return PerCall(shuffled); }},
              {"section_120_points_cold", [&] { return Cold(shuffled); }},

@@ -73,14 +73,25 @@ pub fn queries() {
     let host = Host::local("bench");
     let (cluster, coordinator) = Cluster::found(&host);
     let _loadgen = load(&cluster, NODES);
-    sleep_ms(305_000);
+    // The simulated nodes have no requests, so one real node makes those that are captured.
+    let node = Host::local("real");
+    let (_agent, _server, mut caller) = (cluster.add_agent(&node, ""), node.rpc(&[]), node.rpc(&[&node]));
+    caller.ask("run 305 30000 10 0");
     println!("{NODES} nodes, while they report");
+    for words in ["correlate Module0.Point7", "tail Client.Get", "tail Client.Get --percentile 99"] {
+        at_most(
+            &format!("cluster {words} --last 5m"),
+            command_ms(5, cluster.command(&format!("cluster {words} --last 5m"))),
+            "ms",
+            1000.0,
+        );
+    }
     time_queries(&cluster, "5m");
     figure("  show --by node, all 120,000 rows", command_ms(1, cluster.command("cluster show --by node")), "ms");
     figure("  nodes", command_ms(9, cluster.command("cluster nodes")), "ms");
     at_most("coordinator's peak memory", mib(coordinator.memory("VmHWM")), "MiB", 1024.0);
     drop(coordinator);
     let (began, _coordinator) = (Instant::now(), host.coordinator(""));
-    wait_for(Value::from(NODES), || cluster.json("status")["coverage"]["reporting"].take());
+    wait_for(Value::from(NODES + 1), || cluster.json("status")["coverage"]["reporting"].take());
     at_most("from a restart after kill -9 until all report", began.elapsed().as_secs_f64(), "s", 10.0);
 }

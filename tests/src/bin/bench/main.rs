@@ -3,6 +3,7 @@
 mod agent;
 mod cluster;
 mod history;
+mod requests;
 mod sdk;
 mod show;
 
@@ -11,10 +12,11 @@ use std::time::{Duration, Instant};
 
 use ubdiag_tests::Process;
 
-const PARTS: [(&str, fn()); 6] = [
+const PARTS: [(&str, fn()); 7] = [
     ("sdk", sdk::run),
     ("show", show::run),
     ("agent", agent::run),
+    ("requests", requests::run),
     ("ingest", cluster::ingest),
     ("cluster", cluster::queries),
     ("history", history::run),

@@ -20,6 +20,7 @@ pub fn rust_hot_path() {
         (0..CALLS).for_each(|_| body());
         began.elapsed().as_nanos() as f64 / f64::from(CALLS)
     }
+    let peer = ubdiag::Peer::new("node-2");
     let round = |_| {
         let mut stage = start!("Bench", "A");
         let next = per_call(|| stage.next(point!("Bench", "B")));
@@ -28,12 +29,28 @@ pub fn rust_hot_path() {
             per_call(|| _ = black_box(counter().wrapping_sub(counter()))),
             per_call(|| start!("Bench", "Section").end()),
             next,
+            per_call(|| {
+                let _scope = ubdiag::request::Scope::enter(black_box(7));
+                let mut stage = start!("Bench", "Call");
+                stage.set_peer(peer);
+                stage.end();
+            }),
         ]
     };
     let rounds: Vec<_> = (0..101).map(round).collect();
-    for (at, name) in ["two_reads", "section", "next"].into_iter().enumerate() {
+    for (at, name) in ["two_reads", "section", "next", "section_scope"].into_iter().enumerate() {
         println!("{name} {}", median(rounds.iter().map(|round| round[at]).collect()));
     }
+}
+
+/// Debian 12 has no package of it, so it is measured only where `OTEL_PREFIX` names an installed copy.
+fn opentelemetry_span() -> Option<&'static str> {
+    let prefix = std::env::var("OTEL_PREFIX").ok()?;
+    let paths = [format!("-isystem{prefix}/include"), format!("-L{prefix}/lib"), format!("-Wl,-rpath,{prefix}/lib")];
+    let libraries = ["-lopentelemetry_trace", "-lopentelemetry_common", "-lopentelemetry_resources"];
+    let arguments = ["../bench/otel_span.cpp"].into_iter().chain(paths.iter().map(String::as_str)).chain(libraries);
+    stage::compile("otel_span", &Vec::from_iter(arguments));
+    Some("otel_span")
 }
 
 pub fn run() {
@@ -72,6 +89,26 @@ pub fn run() {
         }
         at_least(&format!("prometheus-cpp over C++ section{mode}"), cpp["prometheus_cpp"] / cpp["section"], "x", 3.0);
         at_least(&format!("prometheus-cpp over Rust section{mode}"), cpp["prometheus_cpp"] / rust["section"], "x", 3.0);
+        for (name, times, key) in [
+            ("C++ SetRequest", &cpp, "section_request"),
+            ("C++ RequestScope", &cpp, "section_scope"),
+            ("Rust Scope", &rust, "section_scope"),
+        ] {
+            at_most(
+                &format!("{name} and a peer{mode}: {:.1} ns, which adds", times[key]),
+                times[key] - times["section"],
+                "ns",
+                2.0,
+            );
+        }
+        if let Some(span) = opentelemetry_span().map(|program| measure(&host.installed(program), mode)["span"]) {
+            at_least(
+                &format!("OpenTelemetry C++ span: {span:.0} ns, over ours"),
+                span / cpp["section_scope"],
+                "x",
+                10.0,
+            );
+        }
         let on_threads = cpp["section_64_threads"];
         at_most(
             &format!("64 threads{mode}: {on_threads:.1} ns, over two reads"),
