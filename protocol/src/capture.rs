@@ -1,6 +1,8 @@
 //! Capture after the fact. Agents nominate requests that have turned out slow, and a coordinator then fetches their
 //! stages from the buffers of all nodes.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::report::Series;
@@ -40,13 +42,21 @@ pub struct Nominations {
 /// Keeps at most `budget` requests, and returns how many slow or failed ones that leaves out. Ordinary and failed
 /// requests have a part of the budget each, and slow ones the rest.
 pub fn choose(nominees: &mut Vec<Nominee>, budget: usize) -> u64 {
+    // A request may be nominated for each of its stages, and an id may be in use again.
+    nominees.sort_unstable_by_key(|nominee| (nominee.id, nominee.reason));
+    nominees.dedup_by(|other, kept| {
+        let is_same = (other.id, other.reason) == (kept.id, kept.reason);
+        if is_same {
+            (kept.from_ns, kept.to_ns) = (kept.from_ns.min(other.from_ns), kept.to_ns.max(other.to_ns));
+            kept.rank = kept.rank.min(other.rank);
+        }
+        is_same
+    });
     nominees.sort_unstable_by(|a, b| a.reason.cmp(&b.reason).then(a.rank.total_cmp(&b.rank)));
-    let mut chosen = std::collections::HashSet::new();
-    let (mut left_out, mut taken) = (std::collections::HashSet::new(), [0; 3]);
+    let (mut chosen, mut left_out, mut taken) = (HashSet::new(), HashSet::new(), [0; 3]);
     nominees.retain(|nominee| {
         let (taken, part) =
             (&mut taken[nominee.reason as usize], [budget / 10, budget / 5, budget][nominee.reason as usize].max(1));
-        // An id may be in use again, so each of its nominations is kept.
         let is_kept = chosen.contains(&nominee.id) || *taken < part && chosen.len() < budget;
         if is_kept {
             *taken += usize::from(chosen.insert(nominee.id));
@@ -55,7 +65,6 @@ pub fn choose(nominees: &mut Vec<Nominee>, budget: usize) -> u64 {
         }
         is_kept
     });
-    nominees.truncate(8 * budget);
     left_out.difference(&chosen).count() as u64
 }
 
@@ -108,7 +117,7 @@ mod tests {
         let mut nominees = Vec::from_iter(
             [(0, Reason::Slow), (100, Reason::Failed), (200, Reason::Ordinary)]
                 .into_iter()
-                .flat_map(|(first, reason)| (first..first + 50).map(move |id| nominee(id, reason))),
+                .flat_map(|(first, reason)| (first..first + 50).flat_map(move |id| [nominee(id, reason); 80])),
         );
         assert_eq!(choose(&mut nominees, 10), 91);
         assert_eq!(Vec::from_iter(nominees.iter().map(|nominee| nominee.id)), [200, 100, 101, 0, 1, 2, 3, 4, 5, 6]);

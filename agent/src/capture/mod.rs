@@ -42,7 +42,13 @@ pub struct Capture {
 impl Capture {
     /// Its thread ends soon after it is dropped.
     pub fn start(region: Region, clock: Arc<ClusterClock>) -> std::io::Result<Arc<Self>> {
-        let buffer = Mutex::new(Buffer::new(monotonic_ns()));
+        // The watch comes first, so that no ring is made unnoticed.
+        let changes = watch_directory()
+            .inspect_err(|error| {
+                tracing::warn!("cannot watch {DIRECTORY}, so a program's first requests may be missed: {error}")
+            })
+            .ok();
+        let (rings, buffer) = (Rings::new(region), Mutex::new(Buffer::new(monotonic_ns())));
         let capture = Arc::new(Self {
             clock,
             buffer,
@@ -50,7 +56,7 @@ impl Capture {
             share: AtomicU32::new(BUDGET as u32),
         });
         let weak = Arc::downgrade(&capture);
-        std::thread::Builder::new().name("capture".into()).spawn(move || run(&weak, region)).map(|_| capture)
+        std::thread::Builder::new().name("capture".into()).spawn(move || run(&weak, rings, changes)).map(|_| capture)
     }
 
     pub fn fetch(&self, Fetch { ids, since_ns }: &Fetch) -> Fetched {
@@ -78,13 +84,8 @@ impl Capture {
     }
 }
 
-fn run(capture: &Weak<Capture>, region: Region) {
-    let changes = watch_directory()
-        .inspect_err(|error| {
-            tracing::warn!("cannot watch {DIRECTORY}, so a program's first second of requests may be missed: {error}")
-        })
-        .ok();
-    let (mut rings, mut nominator) = (Rings::new(region), Nominator::default());
+fn run(capture: &Weak<Capture>, mut rings: Rings, changes: Option<OwnedFd>) {
+    let mut nominator = Nominator::default();
     let (mut discovered, mut last_id, mut nominated_in) = (None::<Instant>, None::<Instant>, 0);
     while let Some(capture) = capture.upgrade() {
         let has_changes = || changes.as_ref().is_none_or(take_changes);

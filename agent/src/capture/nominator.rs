@@ -33,6 +33,9 @@ struct Point {
     /// Shorter calls cannot be slow, as far as was known a second ago.
     threshold_ns: u64,
     slow: Vec<(u64, Stage)>,
+    /// The durations of the calls that `slow` had no room for. Only some will turn out to be slow.
+    crowded_out: Histogram,
+    least_kept_ns: u64,
     failed: Vec<(u64, Stage)>,
     /// Those with the lowest hashes.
     ordinary: Vec<(u64, Stage)>,
@@ -69,7 +72,7 @@ impl Nominator {
     /// For the calls since the last time.
     pub fn nominate(&mut self, share: usize, second: u64) -> Nominations {
         let mut nominees = Vec::new();
-        self.points.iter_mut().for_each(|point| point.nominate(&mut nominees));
+        self.passed_over += self.points.iter_mut().map(|point| point.nominate(&mut nominees)).sum::<u64>();
         if std::mem::replace(&mut self.period, second / PERIOD_SECONDS) != second / PERIOD_SECONDS {
             let mut points = std::mem::take(&mut self.points);
             self.places.retain(|_, place| {
@@ -97,18 +100,14 @@ impl Point {
     fn observe(&mut self, id: u64, stage: Stage) -> u64 {
         self.recent[0].record(stage.duration_ns);
         if stage.duration_ns >= self.threshold_ns {
-            self.slow.push((id, stage));
-            if self.slow.len() == 2 * CANDIDATES {
-                self.threshold_ns = keep_lowest(&mut self.slow, CANDIDATES, |(_, stage)| !stage.duration_ns)
-                    .1
-                    .duration_ns
-                    .saturating_add(1);
-            }
+            self.keep_if_room(id, stage);
         }
         if self.ordinary_below.is_none_or(|limit| hash(id) < limit) {
             self.ordinary.push((id, stage));
             if self.ordinary.len() == 2 * ORDINARY {
-                self.ordinary_below = Some(hash(keep_lowest(&mut self.ordinary, ORDINARY, |&(id, _)| hash(id)).0));
+                self.ordinary.sort_unstable_by_key(|&(id, _)| hash(id));
+                self.ordinary.truncate(ORDINARY);
+                self.ordinary_below = Some(hash(self.ordinary[ORDINARY - 1].0));
             }
         }
         match stage.outcome {
@@ -119,9 +118,24 @@ impl Point {
         0
     }
 
-    fn nominate(&mut self, nominees: &mut Vec<Nominee>) {
+    fn keep_if_room(&mut self, id: u64, stage: Stage) {
+        if stage.duration_ns < self.least_kept_ns {
+            return self.crowded_out.record(stage.duration_ns);
+        }
+        self.slow.push((id, stage));
+        if self.slow.len() == 2 * CANDIDATES {
+            let (_, least, rest) =
+                self.slow.select_nth_unstable_by_key(CANDIDATES - 1, |(_, stage)| !stage.duration_ns);
+            self.least_kept_ns = least.1.duration_ns.saturating_add(1);
+            rest.iter().for_each(|(_, stage)| self.crowded_out.record(stage.duration_ns));
+            self.slow.truncate(CANDIDATES);
+        }
+    }
+
+    /// Returns how many slow calls it had no room for.
+    fn nominate(&mut self, nominees: &mut Vec<Nominee>) -> u64 {
         if self.ordinary.is_empty() {
-            return;
+            return 0;
         }
         let mut nominate = |(id, stage): (u64, Stage), reason, rank| {
             nominees.push(Nominee {
@@ -155,14 +169,35 @@ impl Point {
         self.failed.drain(..).zip(0_u16..).for_each(|(call, place)| nominate(call, Reason::Failed, place.into()));
         self.ordinary.sort_unstable_by_key(|&(id, _)| hash(id));
         self.ordinary.drain(..).take(ORDINARY).for_each(|call| nominate(call, Reason::Ordinary, hash(call.0) as f32));
-        self.ordinary_below = None;
+        (self.ordinary_below, self.least_kept_ns) = (None, 0);
+        let is_slow = |&(bucket, _): &(_, u64)| slow_buckets.last().is_some_and(|&(least, _)| bucket >= least);
+        std::mem::take(&mut self.crowded_out).buckets().filter(is_slow).map(|(_, calls)| calls).sum()
     }
 }
 
-/// Returns the highest of those that it keeps.
-#[cold]
-fn keep_lowest<T: Copy>(items: &mut Vec<T>, count: usize, key: impl FnMut(&T) -> u64) -> T {
-    let highest = *items.select_nth_unstable_by_key(count - 1, key).1;
-    items.truncate(count);
-    highest
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::perfpoint::rings::Names;
+
+    #[test]
+    fn each_call_of_a_stall_is_nominated_or_counted() {
+        let stage = |id| Stage {
+            end_ns: id,
+            duration_ns: if id < 5000 { 1 << 20 } else { 100 },
+            slot: 0,
+            outcome: Outcome::Good,
+        };
+        let (mut nominator, names) = (Nominator::default(), Arc::new(Names { series: vec![Series::other()], pid: 1 }));
+        nominator.observe(&Drained {
+            names,
+            ids: (0..1_000_000).collect(),
+            stages: (0..1_000_000).map(stage).collect(),
+            lost: None,
+        });
+        let Nominations { nominees, passed_over, .. } = nominator.nominate(1000, 0);
+        assert_eq!(nominees.iter().filter(|nominee| nominee.reason == Reason::Slow).count() as u64 + passed_over, 5000);
+    }
 }

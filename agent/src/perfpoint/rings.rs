@@ -10,7 +10,7 @@ use ubdiag::layout::event::{self, Meta, Scale};
 use ubdiag::layout::region::{Region, SegmentName};
 use ubdiag::layout::segment::{EVENTS_PER_PAGE, Lane, RING_PAGES, Recorder, RingPage, UNIT, UNITS_PER_PAGE};
 use ubdiag_protocol::capture::Outcome;
-use ubdiag_protocol::clock::monotonic_ns;
+use ubdiag_protocol::clock::{SECOND_NS, monotonic_ns};
 use ubdiag_protocol::report::Series;
 
 use super::files::{Listing, SegmentFile};
@@ -98,7 +98,11 @@ struct Timebase {
 impl Rings {
     pub fn new(region: Region) -> Self {
         let buffer = vec![Unit::zeroed(); PAGES_AT_ONCE as usize * UNITS_PER_PAGE];
-        Self { region, segments: BTreeMap::new(), reader: Reader::new(), buffer, round: 0 }
+        let mut rings = Self { region, segments: BTreeMap::new(), reader: Reader::new(), buffer, round: 0 };
+        // What is there was the last agent's to take, and the other nodes have dropped their stages of those requests.
+        rings.discover();
+        rings.segments.values_mut().for_each(Recorded::skip);
+        rings
     }
 
     pub fn has_any(&self) -> bool {
@@ -131,8 +135,15 @@ impl Rings {
         let mut found = Vec::new();
         for recorded in self.segments.values_mut().filter(|recorded| recorded.rings > 0) {
             let is_thorough = self.round.is_multiple_of(IDLE_ROUNDS) || recorded.is_gone;
-            let drained = recorded.drain(is_thorough, &mut self.buffer, &mut self.reader).ok();
-            found.extend(drained.filter(|drained| !drained.ids.is_empty() || drained.lost.is_some()));
+            let (taken, now_ns) = (recorded.taken(), monotonic_ns());
+            let drained = recorded.drain(is_thorough, &mut self.buffer, &mut self.reader).unwrap_or_else(|_| {
+                let lost = Some(recorded.taken().wrapping_sub(taken)).filter(|&stages| stages > 0);
+                Drained {
+                    lost: lost.map(|stages| (stages, (now_ns.saturating_sub(SECOND_NS), now_ns))),
+                    ..Drained::default()
+                }
+            });
+            found.extend(Some(drained).filter(|drained| !drained.ids.is_empty() || drained.lost.is_some()));
         }
         self.segments.retain(|_, recorded| !recorded.is_gone);
         found
@@ -140,6 +151,19 @@ impl Rings {
 }
 
 impl Recorded {
+    fn taken(&self) -> u64 {
+        self.lanes.values().fold(0, |sum, progress| sum.wrapping_add(progress.taken))
+    }
+
+    /// Leaves out all that has been recorded so far.
+    fn skip(&mut self) {
+        for (&lane, progress) in &mut self.lanes {
+            if let Ok(Position { count, dropped, .. }) = Position::of(&self.segment, lane) {
+                (progress.taken, progress.dropped) = (count, dropped);
+            }
+        }
+    }
+
     /// Returns the scale of the segment's clock, and its process's pid.
     fn find_lanes(&mut self) -> io::Result<(Scale, u32)> {
         let mut unit = [Unit::zeroed()];
@@ -147,12 +171,12 @@ impl Recorded {
         if header.rings.get() != self.rings {
             for (lane, _) in reader::sequences(&self.segment.file)? {
                 if !self.lanes.contains_key(&lane) && !Position::of(&self.segment, lane)?.rings.is_empty() {
-                    // A ring is found within a round of being made, unless the agent has only just started.
+                    // A ring is found within a round of being made.
                     self.lanes.insert(
                         lane,
                         Progress {
                             is_busy: true,
-                            up_to_ns: monotonic_ns().saturating_sub(1_000_000_000),
+                            up_to_ns: monotonic_ns().saturating_sub(SECOND_NS),
                             ..Progress::default()
                         },
                     );

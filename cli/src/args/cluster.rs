@@ -72,7 +72,7 @@ pub enum Command {
     /// One captured request, across hosts
     #[command(after_help = "Example: ubdiag cluster trace 0x1f3a -o request.json")]
     Trace {
-        /// As 0x1f or 31, or a W3C traceparent
+        /// As 0x1f or 31, or a W3C trace id or traceparent
         #[arg(value_parser = values::request_id)]
         id: u64,
         /// Also write a file that Perfetto opens

@@ -90,7 +90,7 @@ pub struct Demo {
     /// Leave the cluster running, and print commands to try
     #[arg(long)]
     pub keep: bool,
-    /// How long the demo runs, or with --keep, how long the cluster stays [default: 25s, or until stopped]
+    /// How long the demo runs, or with --keep, how long the cluster stays [default: 45s, or until stopped]
     #[arg(long, value_parser = values::duration)]
     pub duration: Option<std::time::Duration>,
     /// Be the process that owns the demo's cluster

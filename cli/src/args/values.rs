@@ -63,13 +63,14 @@ pub fn moment(text: &str) -> Result<Moment, String> {
     }
 }
 
-/// Hexadecimal after `0x`, decimal, or a W3C traceparent.
+/// Decimal, hexadecimal after `0x` or with a letter in it, or a W3C traceparent or its trace id.
 pub fn request_id(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let id = text.strip_prefix("0x").map_or_else(|| text.parse().ok(), |digits| u64::from_str_radix(digits, 16).ok());
-    id.or_else(|| ubdiag::request::from_traceparent(&text))
+    let header = if text.len() == 32 { format!("00-{text}-0000000000000001-00") } else { text.clone() };
+    let number = || text.parse().or_else(|_| u64::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16)).ok();
+    (ubdiag::request::from_traceparent(&header).or_else(number))
         .filter(|&id| id != 0)
-        .ok_or("expected a 64-bit id other than 0, as 0x1f or 31, or a traceparent")
+        .ok_or("expected a 64-bit id other than 0, as 0x1f or 31, or a W3C trace id or traceparent")
 }
 
 pub fn percentile(text: &str) -> Result<f64, &'static str> {

@@ -25,7 +25,7 @@ use crate::render::{print, say};
 use crate::{cluster, stop};
 
 const WARM_UP: Duration = Duration::from_secs(5);
-const WHOLE_RUN: Duration = Duration::from_secs(25);
+const WHOLE_RUN: Duration = Duration::from_secs(45);
 const FAULTY_NODE: &str = "node-2";
 
 /// Takes the cluster down when dropped.
@@ -47,7 +47,7 @@ pub fn run(options: &Demo) -> Result<()> {
     stop::block_on(async {
         let interrupted = stop::on_signal()?;
         say("Starting a coordinator, three agents and a sharded key-value store on loopback.")?;
-        say(&format!("The storage node on {FAULTY_NODE} has a planted fault: one read in twenty takes 10 ms more."))?;
+        say(&format!("The storage node on {FAULTY_NODE} has a planted fault: one read in twenty takes 50 ms more."))?;
         let (mut running, admin_file) = start(options)?;
         let tour = async {
             let end = Instant::now() + if options.keep { WARM_UP } else { options.duration.unwrap_or(WHOLE_RUN) };

@@ -72,7 +72,7 @@ impl Cluster {
         let master = self.serve(NODES[0].0, &["kvstore", "master"])?;
         for (node, _) in NODES {
             let fault = if node == FAULTY_NODE {
-                &["--fault=slow-read", "--fault-delay=10ms", "--fault-share=0.05"][..]
+                &["--fault=slow-read", "--fault-delay=50ms", "--fault-share=0.05"][..]
             } else {
                 &[]
             };

@@ -110,7 +110,7 @@ impl Report for TailReport {
             |(tail_ns, typical_ns): (u64, Option<u64>)| i128::from(tail_ns) - i128::from(typical_ns.unwrap_or(0));
         let whole = totals(self.rows.iter());
         let cells = |names: [&str; 3], times: (u64, Option<u64>)| {
-            let share = format!("{:.0}%", 100.0 * excess(times).max(0) as f64 / excess(whole).max(1) as f64);
+            let share = format!("{}%", (100.0 * excess(times) as f64 / excess(whole).max(1) as f64).round() as i64);
             names.map(String::from).into_iter().chain([
                 times.0.to_string(),
                 optional_ns(times.1),
@@ -145,7 +145,7 @@ impl Report for TailReport {
         };
         page.line("")
             .line(format!(
-                "{} at P{} or slower, from {}: {} calls",
+                "{} at P{} or slower, from {}. Calls: {}",
                 self.series.name(),
                 self.percentile,
                 short_ns(self.threshold_ns),
@@ -194,13 +194,13 @@ fn extent_ns(trace: &Trace) -> (u64, u64) {
 }
 
 fn waterfall(trace: &Trace) -> Table {
-    let numbers = [("Start", 2), ("Clock", 1), ("Duration", 0), ("Critical", 3)]
+    let numbers = [("Start", 2), ("Clock", 3), ("Duration", 0), ("Critical", 1)]
         .map(|(header, rank)| Column::number(header, 0).flexible(rank));
     let mut table = Table::numbered(
         [Column::text("Node", 0), Column::text("Stage", 0)].into_iter().chain(numbers).chain([Column::text(
             "Timeline", 0,
         )
-        .flexible(1)
+        .flexible(4)
         .uncut()]),
     );
     let (origin_ns, length_ns) = extent_ns(trace);

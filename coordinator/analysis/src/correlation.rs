@@ -160,7 +160,9 @@ impl Correlator {
         if z(correlation) > 2.0 {
             let memory_at = |series: &[f32], lag: usize| dot(&series[lag..], &series[..steps - lag]);
             let shared = (1..=steps.isqrt()).map(|lag| memory_at(scratch, lag) * memory_at(&self.surprises, lag));
-            variance += (2.0 * shared.sum::<f32>() / (length * length)).max(0.0);
+            // Series that move together also share the errors of these estimates.
+            let by_chance = correlation.powi(2) * steps.isqrt() as f32 / steps as f32;
+            variance += 2.0 * (shared.sum::<f32>() / (length * length) - by_chance).max(0.0);
         }
         Some(Score { correlation, lag, z: z(correlation) / variance.sqrt(), z_at_once: z(all[0].0) })
     }
@@ -174,7 +176,9 @@ pub fn significant<T>(mut scored: Vec<(T, Score)>) -> Vec<(T, Score)> {
         let mut values = Vec::from_iter(scored.iter().map(|(_, score)| score.z_at_once));
         let centre = median(&mut values);
         values.iter_mut().for_each(|value| *value -= centre);
-        threshold = centre.max(0.0) + threshold * spread(&values).max(1.0);
+        // A median and a spread are themselves uncertain, by about this much.
+        let doubt = 1.2 / (values.len() as f32).sqrt();
+        threshold = (centre - doubt).max(0.0) + threshold * (spread(&values) - doubt).max(1.0);
     }
     scored.retain(|(_, score)| score.z > threshold);
     scored.sort_by(|(_, a), (_, b)| b.correlation.total_cmp(&a.correlation));

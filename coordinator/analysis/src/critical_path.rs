@@ -80,12 +80,18 @@ pub struct Nesting {
 
 impl Nesting {
     pub fn observe(&mut self, spans: &[Span]) {
-        for (outer, inner) in spans.iter().flat_map(|outer| spans.iter().map(move |inner| (outer, inner))) {
+        let mut around = HashMap::new();
+        for inner in spans {
             // Stages that follow each other seem to overlap a little.
-            if outer.kind != inner.kind && outer.overlap_ns(inner) > outer.duration_ns.min(inner.duration_ns) / 2 {
-                let (overlaps, nested) =
-                    self.seen.entry((outer.kind, inner.kind, outer.shares_process(inner))).or_default();
-                (*overlaps, *nested) = (*overlaps + 1, *nested + u32::from(outer.contains(inner)));
+            let overlaps = |outer: &&Span| outer.overlap_ns(inner) > outer.duration_ns.min(inner.duration_ns) / 2;
+            // Of several stages of one kind, as in two calls to one server, only one need contain it.
+            for outer in spans.iter().filter(|outer| outer.kind != inner.kind).filter(overlaps) {
+                *around.entry((outer.kind, inner.kind, outer.shares_process(inner))).or_insert(false) |=
+                    outer.contains(inner);
+            }
+            for (kinds, is_nested) in around.drain() {
+                let (overlaps, nested) = self.seen.entry(kinds).or_default();
+                (*overlaps, *nested) = (*overlaps + 1, *nested + u32::from(is_nested));
             }
         }
     }
@@ -158,7 +164,7 @@ impl Nesting {
 }
 
 /// Where the request came in: the longest of the stages that may have been the first, as far as the clocks tell.
-fn entry(spans: &[Span]) -> Option<usize> {
+pub fn entry(spans: &[Span]) -> Option<usize> {
     let is_called = |inner: &Span| {
         spans.iter().any(|outer| {
             outer.peer == Some(Peer::Node(inner.node)) && !outer.shares_process(inner) && outer.covers_start_of(inner)
@@ -167,15 +173,20 @@ fn entry(spans: &[Span]) -> Option<usize> {
     let may_be_first = |span: &Span| {
         spans.iter().all(|other| span.start_ns <= other.start_ns.saturating_add(span.tolerance_ns(other)))
     };
-    (0..spans.len())
-        .max_by_key(|&place| (may_be_first(&spans[place]), !is_called(&spans[place]), spans[place].duration_ns))
+    // A hedged call may outlast the request that made it.
+    let makes_calls = |span: &Span| {
+        span.peer.is_none()
+            && spans.iter().any(|call| call.peer.is_some() && call.shares_process(span) && span.contains(call))
+    };
+    let rank = |span: &Span| (may_be_first(span), !is_called(span), makes_calls(span), span.duration_ns);
+    (0..spans.len()).max_by_key(|&place| rank(&spans[place]))
 }
 
 /// A span's own time on the critical path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Share {
     pub ns: u64,
-    /// Set if the span did nothing but wait for stages in another process, the last of them on this node.
+    /// Set if the span is a call that waited for stages in another process, the last of them on this node.
     pub is_waiting_for: Option<u32>,
 }
 
@@ -200,17 +211,20 @@ pub fn shares(spans: &[Span], parents: &[Option<usize>], root: usize) -> Vec<Sha
             .map(|inner| (inner, placed(&spans[inner])))
             .collect();
         inners.sort_by_key(|&(inner, (_, end_ns))| std::cmp::Reverse((end_ns, spans[inner].duration_ns)));
-        let is_call = inners.iter().all(|&(inner, _)| !spans[inner].shares_process(span));
+        let is_callee = |inner: usize| !spans[inner].shares_process(span);
+        let (is_call, to_ns) = (span.peer.is_some() || inners.iter().all(|&(inner, _)| is_callee(inner)), cursor_ns);
         share.ns = cursor_ns - from_ns;
         for (inner, (start_ns, end_ns)) in inners {
-            // A callee may outlast its caller. Anything else that ends after the cursor ran beside the path.
+            // A callee may outlast a caller that gave up, and so may the stage that the callee was then in. Anything else
+            // that ends after the cursor ran beside the path.
             let was_waited_for = end_ns <= cursor_ns.saturating_add(span.tolerance_ns(&spans[inner]))
-                || is_call && cursor_ns == span.end_ns();
+                || cursor_ns == to_ns && (to_ns < span.end_ns() || is_call && is_callee(inner));
             let (begin_ns, finish_ns) = (start_ns.max(from_ns), end_ns.min(cursor_ns));
             if was_waited_for && begin_ns < finish_ns {
                 let own_clock = |ns: u64| spans[inner].start_ns.saturating_add(ns - start_ns);
                 unseen.push((inner, own_clock(begin_ns), own_clock(finish_ns)));
-                share.is_waiting_for = share.is_waiting_for.or(is_call.then_some(spans[inner].node));
+                share.is_waiting_for =
+                    share.is_waiting_for.or((is_call && is_callee(inner)).then_some(spans[inner].node));
                 (share.ns, cursor_ns) = (share.ns - (finish_ns - begin_ns), begin_ns);
             }
         }
@@ -239,7 +253,7 @@ mod tests {
     }
 
     fn shares_ms(nesting: &Nesting, spans: &[Span]) -> Vec<u64> {
-        shares(spans, &nesting.parents(spans), 0).iter().map(|share| share.ns / MS).collect()
+        shares(spans, &nesting.parents(spans), 0).iter().map(|share| (share.ns + MS / 2) / MS).collect()
     }
 
     #[test]
@@ -300,6 +314,36 @@ mod tests {
         let mut spans = request(&[(0, 0, 0, 30, None), (0, 1, 0, 5, None), (1, 2, 2, 3, None), (2, 3, 7, 9, None)]);
         spans.iter_mut().for_each(|span| span.clock_bound_ns = 4 * MS);
         assert_eq!(Nesting::default().parents(&spans)[2], Some(1));
+    }
+
+    #[test]
+    fn a_caller_that_gives_up_has_waited_for_the_stage_that_the_callee_was_in() {
+        let spans = request(&[(0, 0, 0, 11, Some(1)), (1, 1, 1, 42, None), (1, 2, 2, 41, None)]);
+        assert_eq!(shares_ms(&Nesting::default(), &spans), [1, 1, 9]);
+    }
+
+    #[test]
+    fn a_hedged_call_that_lost_is_not_where_the_request_came_in() {
+        let spans =
+            request(&[(0, 0, 0, 15, None), (0, 1, 0, 25, Some(2)), (0, 1, 1, 15, Some(1)), (2, 2, 1, 24, None)]);
+        assert_eq!((entry(&spans), shares_ms(&Nesting::default(), &spans)), (Some(0), vec![1, 0, 14, 0]));
+    }
+
+    #[test]
+    fn two_calls_to_one_server_each_keep_their_stages() {
+        let spans = request(&[(0, 0, 0, 22, Some(1)), (1, 1, 1, 21, None), (1, 2, 2, 20, None), (1, 1, 3, 6, None)]);
+        let mut nesting = Nesting::default();
+        nesting.observe(&spans);
+        assert_eq!(shares_ms(&nesting, &spans), [2, 2, 18, 0]);
+    }
+
+    #[test]
+    fn work_during_a_call_does_not_hide_the_network() {
+        let spans = request(&[(0, 0, 0, 10, Some(1)), (0, 1, 1, 3, None), (1, 2, 2, 8, None)]);
+        assert_eq!(
+            shares(&spans, &Nesting::default().parents(&spans), 0)[0],
+            Share { ns: 4 * MS, is_waiting_for: Some(1) }
+        );
     }
 
     #[test]

@@ -14,6 +14,9 @@ const MOST_STAGES: usize = 256;
 /// A clock that nobody has confirmed must not join everything.
 const WIDEST_BOUND_NS: u64 = 1_000_000_000;
 const NAMED_NODES: usize = 5;
+/// A node's further ones are taken as one.
+const BLIND_STRETCHES: usize = 256;
+const SILENT: &str = "did not answer";
 
 /// Each node that was expected to answer, and its answer if it did.
 pub type Answers = Vec<(Arc<NodeInfo>, Option<Fetched>)>;
@@ -89,7 +92,13 @@ fn overlap(a: (u64, u64), b: (u64, u64)) -> bool {
     a.0 <= b.1 && b.0 <= a.1
 }
 
-pub fn assemble(nominees: &[Nominee], answers: &Answers, origins: &mut Origins) -> Vec<Captured> {
+/// `absent_node` gives a peer's node, if that is not connected.
+pub fn assemble<'a>(
+    nominees: &[Nominee],
+    answers: &Answers,
+    absent_node: impl Fn(&str) -> Option<&'a str>,
+    origins: &mut Origins,
+) -> Vec<Captured> {
     let mut requests = HashMap::<u64, (Vec<&Nominee>, Vec<Stage>)>::new();
     nominees.iter().for_each(|nominee| requests.entry(nominee.id).or_default().0.push(nominee));
     let earliest_ns =
@@ -111,17 +120,12 @@ pub fn assemble(nominees: &[Nominee], answers: &Answers, origins: &mut Origins) 
                 outcome: stage.outcome,
             });
         }
-        blind.extend(
-            fetched
-                .blind_ns
-                .iter()
-                .filter(|stretch| stretch.1 >= earliest_ns)
-                .take(256)
-                .map(|&stretch| (&node.name, stretch)),
-        );
+        let mut stretches = fetched.blind_ns.iter().copied().filter(|stretch| stretch.1 >= earliest_ns);
+        blind.extend(stretches.by_ref().take(BLIND_STRETCHES).map(|stretch| (&*node.name, stretch)));
+        blind.extend(stretches.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).map(|rest| (&*node.name, rest)));
     }
-    let silent =
-        describe(answers.iter().filter(|(_, fetched)| fetched.is_none()).map(|(node, _)| &node.name), "did not answer");
+    let silent = Vec::from_iter(answers.iter().filter(|(_, fetched)| fetched.is_none()).map(|(node, _)| &*node.name));
+    let all_silent = describe(silent.iter().copied(), SILENT);
     let (mut traces, mut reasons) = (Vec::new(), HashSet::<Arc<[String]>>::new());
     for (id, (nominees, stages)) in requests {
         for mut stages in split_by_time(stages) {
@@ -149,7 +153,13 @@ pub fn assemble(nominees: &[Nominee], answers: &Answers, origins: &mut Origins) 
             }
             let too_long = (stretch.0 < earliest_ns)
                 .then(|| "its first stages may have ended too long before it was noticed".to_owned());
-            let partial: Arc<[String]> = [silent.clone(), lossy, cut, too_long].into_iter().flatten().collect();
+            let absent = Vec::from_iter(stages.iter().filter_map(|stage| absent_node(&stage.origin.series.peer)));
+            let silent = if absent.is_empty() {
+                all_silent.clone()
+            } else {
+                describe(silent.iter().chain(&absent).copied(), SILENT)
+            };
+            let partial: Arc<[String]> = [silent, lossy, cut, too_long].into_iter().flatten().collect();
             reasons.insert(partial.clone());
             let is_ordinary = nominated().any(|nominee| nominee.reason == Reason::Ordinary);
             traces.push(Captured {
@@ -180,8 +190,8 @@ fn split_by_time(mut stages: Vec<Stage>) -> Vec<Vec<Stage>> {
     traces
 }
 
-fn describe<'a>(nodes: impl Iterator<Item = &'a String>, what: &str) -> Option<String> {
-    let nodes = std::collections::BTreeSet::from_iter(nodes.map(String::as_str));
+fn describe<'a>(nodes: impl Iterator<Item = &'a str>, what: &str) -> Option<String> {
+    let nodes = std::collections::BTreeSet::from_iter(nodes);
     let more = nodes
         .len()
         .checked_sub(NAMED_NODES)

@@ -17,6 +17,8 @@ use ubdiag_protocol::link;
 use ubdiag_protocol::message::{NodeRequest, Response};
 
 pub use self::assemble::{Answers, Captured, Origin, Origins, Stage, assemble};
+use crate::query::Member;
+use crate::query::peers::PeerNames;
 use crate::serve::Coordinator;
 
 const CAP_BYTES: usize = 192 << 20;
@@ -29,6 +31,8 @@ const FETCH_TIMEOUT: Duration = Duration::from_millis(1500);
 const LOOK_BACK_NS: u64 = 2 * SECOND_NS;
 /// A node that sees ids says so each second.
 const ASKED_FOR: Duration = Duration::from_secs(15);
+/// For so long a node that has gone makes all traces partial, and then only those that name it as a peer.
+const MISSED_FOR: Duration = Duration::from_secs(600);
 /// What all nodes together may nominate in a second, which lets one node with most of the slow requests have its say.
 const NOMINATIONS: usize = 20 * BUDGET;
 const FEWEST_NOMINATIONS: usize = 10;
@@ -63,6 +67,8 @@ struct Store {
     rounds: VecDeque<Arc<Round>>,
     bytes: usize,
     expired: [HashSet<u64>; 2],
+    /// Requests from before this second have expired, or ended before this coordinator started.
+    held_since: u64,
 }
 
 impl Captures {
@@ -86,6 +92,10 @@ impl Captures {
         self.store.lock().rounds.iter().cloned().collect()
     }
 
+    pub fn held_since(&self) -> u64 {
+        self.store.lock().held_since
+    }
+
     pub fn has_expired(&self, id: u64) -> bool {
         self.store.lock().expired.iter().any(|ids| ids.contains(&id))
     }
@@ -101,7 +111,7 @@ impl Store {
         self.bytes += bytes_of(&round);
         self.rounds.push_back(Arc::new(round));
         while let Some(oldest) = self.rounds.pop_front_if(|_| self.bytes > cap_bytes) {
-            self.bytes -= bytes_of(&oldest);
+            (self.bytes, self.held_since) = (self.bytes - bytes_of(&oldest), oldest.second);
             if self.expired[0].len() + oldest.traces.len() > EXPIRED_IDS {
                 self.expired[1] = std::mem::take(&mut self.expired[0]);
             }
@@ -112,19 +122,28 @@ impl Store {
 
 pub(crate) async fn run(coordinator: Arc<Coordinator>) -> anyhow::Result<()> {
     let mut origins = Origins::default();
+    coordinator.captures.store.lock().held_since = coordinator.clock.second();
     loop {
         sleep(coordinator.clock.until_next(FETCH_AT)).await;
         let (mut nominees, mut round, sources) = {
             let inbox = &mut *coordinator.captures.inbox.lock();
-            inbox.sources.retain(|_, heard| heard.elapsed() < ASKED_FOR);
+            inbox.sources.retain(|_, heard| heard.elapsed() < MISSED_FOR);
             let (missed, overwritten) = (std::mem::take(&mut inbox.missed), std::mem::take(&mut inbox.overwritten));
             let round = Round { second: coordinator.clock.second(), traces: Vec::new(), missed, overwritten };
-            (std::mem::take(&mut inbox.nominees), round, HashSet::<_>::from_iter(inbox.sources.keys().cloned()))
+            (std::mem::take(&mut inbox.nominees), round, inbox.sources.clone())
         };
         round.missed = round.missed.saturating_add(choose(&mut nominees, BUDGET));
         if !nominees.is_empty() {
-            let answers = fetch(&coordinator, &nominees, &sources).await;
-            round.traces = tokio::task::block_in_place(|| assemble(&nominees, &answers, &mut origins));
+            let members = coordinator.nodes.members(&coordinator.state.borrow());
+            let is_asked = |member: &&Member| {
+                sources.get(&member.node.name).is_some_and(|heard| !member.is_connected || heard.elapsed() < ASKED_FOR)
+            };
+            let answers = fetch(&coordinator, &nominees, members.iter().filter(is_asked).collect()).await;
+            let absent: HashSet<_> =
+                members.iter().filter(|member| !member.is_connected).map(|member| &*member.node.name).collect();
+            let peers = (!absent.is_empty()).then(|| PeerNames::new(&members));
+            let absent_node = |peer: &str| peers.as_ref()?.node_of(peer).filter(|node| absent.contains(node));
+            round.traces = tokio::task::block_in_place(|| assemble(&nominees, &answers, absent_node, &mut origins));
         }
         if !round.traces.is_empty() || round.missed > 0 || round.overwritten > 0 {
             coordinator.captures.keep(round);
@@ -132,13 +151,10 @@ pub(crate) async fn run(coordinator: Arc<Coordinator>) -> anyhow::Result<()> {
     }
 }
 
-async fn fetch(coordinator: &Coordinator, nominees: &[Nominee], sources: &HashSet<String>) -> Answers {
+async fn fetch(coordinator: &Coordinator, nominees: &[Nominee], members: Vec<&Member>) -> Answers {
     let ids = Vec::from_iter(HashSet::<_>::from_iter(nominees.iter().map(|nominee| nominee.id)));
     let since_ns = nominees.iter().map(|nominee| nominee.from_ns).min().unwrap_or(0).saturating_sub(LOOK_BACK_NS);
     let request = NodeRequest::Stages(Fetch { ids, since_ns });
-    let mut members = coordinator.nodes.members(&coordinator.state.borrow());
-    // Nobody knows whether a node that is not connected sees ids.
-    members.retain(|member| !member.is_connected || sources.contains(&member.node.name));
     let ask =
         async |name: &str| match timeout(FETCH_TIMEOUT, link::call(&coordinator.nodes.connection(name)?, &request))
             .await
@@ -147,7 +163,7 @@ async fn fetch(coordinator: &Coordinator, nominees: &[Nominee], sources: &HashSe
             _ => None,
         };
     let answers = join_all(members.iter().map(|member| ask(&member.node.name))).await;
-    members.into_iter().map(|member| member.node).zip(answers).collect()
+    members.into_iter().map(|member| member.node.clone()).zip(answers).collect()
 }
 
 #[cfg(test)]

@@ -106,6 +106,9 @@ pub fn correlate(view: &View, context: &Context, query: &PointQuery) -> Result<C
             add(&mut target, cells);
         }
     })?;
+    if query.scope != query.scope.on_all_nodes() && target.iter().all(|[calls, _]| *calls == 0.0) {
+        return Err(QueryError::Refused(super::no_calls_there(query)));
+    }
     let coverage = coverage::of(view, &whole, context, &query.scope.on_all_nodes());
     let mut report = CorrelationReport {
         window: whole.window,

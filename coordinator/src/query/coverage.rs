@@ -89,11 +89,12 @@ pub fn of_points(view: &View, plan: &Plan, context: &Context, query: &PointsQuer
         && nodes().all(|node| !node.labels.contains_key(key))
     {
         let keys = BTreeSet::from_iter(nodes().flat_map(|node| node.labels.keys()).map(String::as_str));
-        let choices = Vec::from_iter(["node", "process"].into_iter().chain(keys.into_iter().take(20))).join(", ");
+        let choices =
+            Vec::from_iter(["node", "process", "peer"].into_iter().chain(keys.into_iter().take(20))).join(", ");
         coverage.notes.push(format!("no node has the label {key}; --by takes {choices}"));
     }
     if rows.is_empty() && matches!(query.by, GroupBy::Peer | GroupBy::Link) {
-        coverage.notes.push("none of these calls names a peer; programs do that with SetPeer".into());
+        coverage.notes.push("no matching call names a peer; programs do that with SetPeer".into());
     } else if rows.is_empty() && !query.selection.names.is_empty() {
         coverage.notes.push("no point matches; --filter takes whole Module.Point names, with * and ?".into());
     }

@@ -76,7 +76,8 @@ pub fn one_point(blocks: &[Arc<Block>], query: &PointQuery) -> Result<(Series, S
         (routes.by_series(|series| Some(series.without_peer()))?, Merger::new(&routes, Wanted::Figures));
     let series = find_point(by_series.keys(), query)?;
     by_series[&series].iter().try_for_each(|(route, sections)| merger.add(route, sections))?;
-    Ok((series, merger.groups.pop().unwrap_or_default()))
+    let stats = merger.groups.pop().filter(|stats| stats.counts != Default::default());
+    Ok((series, stats.ok_or_else(|| QueryError::Refused(super::no_calls_there(query)))?))
 }
 
 /// Where the calls of each block's sources go.

@@ -4,7 +4,7 @@ mod correlate;
 mod coverage;
 mod merge;
 mod parallel;
-mod peers;
+pub(crate) mod peers;
 mod requests;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -140,6 +140,7 @@ fn find_point<'a>(known: impl Iterator<Item = &'a Series>, query: &PointQuery) -
                 .filter(|name| name.to_lowercase().contains(&point.to_lowercase()))
                 .collect(),
         ) {
+            _ if !query.programs.is_empty() || query.scope != query.scope.on_all_nodes() => no_calls_there(query),
             similar if similar.is_empty() => {
                 format!("no point named {point} has calls in this window; 'ubdiag cluster show' lists them")
             }
@@ -150,6 +151,13 @@ fn find_point<'a>(known: impl Iterator<Item = &'a Series>, query: &PointQuery) -
             list(matching.iter().map(|series| series.program.clone()).collect())
         ),
     }))
+}
+
+fn no_calls_there(query: &PointQuery) -> String {
+    let point = &query.point;
+    format!(
+        "{point} has no calls in this window on the chosen nodes and programs; 'ubdiag cluster show --by node' says where it has"
+    )
 }
 
 /// Returns the item's place.

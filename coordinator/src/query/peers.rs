@@ -32,8 +32,9 @@ impl<'a> PeerNames<'a> {
         Self(nodes)
     }
 
+    /// A peer's domain is never dropped: `db.example.com` need not be the node `db`.
     pub fn node_of(&self, peer: &str) -> Option<&'a str> {
-        *self.0.get(&host_of(peer)).or_else(|| self.0.get(&short_name(peer)?))?
+        *self.0.get(&host_of(peer))?
     }
 }
 
@@ -76,7 +77,6 @@ mod tests {
         for peer in [
             "store-7",
             "Store-7:80",
-            "store-7.example.org",
             "h7",
             "H7.example.org.:1",
             "10.0.0.7:9000",
@@ -85,6 +85,9 @@ mod tests {
         ] {
             assert_eq!(names.node_of(peer), Some("Store-7"), "{peer}");
         }
-        assert_eq!(["172.17.0.1:80", "10.0.0.8", "(other)", ""].map(|peer| names.node_of(peer)), [None; 4]);
+        assert_eq!(
+            ["172.17.0.1:80", "10.0.0.8", "h7.example.com", "(other)", ""].map(|peer| names.node_of(peer)),
+            [None; 5]
+        );
     }
 }

@@ -19,6 +19,10 @@ const MOST_REQUESTS: usize = 10_000;
 const TEACHERS: usize = 500;
 const TEACHING_PAIRS: usize = 2_000_000;
 const EXAMPLES: usize = 5;
+/// Stages that follow each other may seem to overlap by this much.
+const OVERLAP_NS: u64 = 2000;
+/// A new cluster's window begins a moment before its coordinator captures.
+const SLACK_SECONDS: u64 = 2;
 
 /// Turns stages into the numbers that the analysis works on.
 struct Spans<'a> {
@@ -82,21 +86,27 @@ impl<'a> Spans<'a> {
     }
 
     /// The mean time that `requests` spent on each cause. Each is a trace and the place of the stage asked about.
-    fn mean_by_cause(&mut self, requests: &[(&'a Captured, usize)]) -> BTreeMap<Cause, u64> {
+    fn mean_by_cause(
+        &mut self,
+        requests: &[(&'a Captured, usize)],
+        all_calls: &[(usize, u64)],
+    ) -> BTreeMap<Cause, u64> {
+        let weights =
+            weights(&Vec::from_iter(requests.iter().map(|(trace, place)| trace.stages[*place].duration_ns)), all_calls);
         let (mut by_origin, mut by_callee, mut total_ns) =
             (foldhash::HashMap::default(), HashMap::<u32, u128>::new(), 0);
-        for &(trace, root) in requests {
+        for (&(trace, root), &weight) in requests.iter().zip(&weights) {
             let spans = self.of(trace);
-            total_ns += u128::from(spans[root].duration_ns);
+            total_ns += weight * u128::from(spans[root].duration_ns);
             for (place, Share { ns, is_waiting_for }) in
                 critical_path::shares(&spans, &self.nesting.parents(&spans), root).into_iter().enumerate()
             {
                 let origin = &trace.stages[place].origin;
                 match is_waiting_for {
-                    Some(callee) => *by_callee.entry(callee).or_default() += u128::from(ns),
+                    Some(callee) => *by_callee.entry(callee).or_default() += weight * u128::from(ns),
                     // A call to a peer that records nothing is all that there is to know of it.
                     None if ns > 0 && (place != root || spans[root].peer.is_some()) => {
-                        by_origin.entry(Arc::as_ptr(origin)).or_insert((origin, 0)).1 += u128::from(ns)
+                        by_origin.entry(Arc::as_ptr(origin)).or_insert((origin, 0)).1 += weight * u128::from(ns)
                     }
                     None => {}
                 }
@@ -110,11 +120,28 @@ impl<'a> Spans<'a> {
             .map(|(callee, ns)| (Cause::Network { node: self.nodes[callee as usize].to_owned() }, ns));
         let mut sums = BTreeMap::<_, u128>::new();
         stages.chain(networks).for_each(|(cause, ns)| *sums.entry(cause).or_default() += ns);
-        let mean = |ns: u128| (ns / requests.len().max(1) as u128) as u64;
+        let whole = weights.iter().sum::<u128>().max(1);
+        let mean = |ns: u128| (ns / whole) as u64;
         let mut means: BTreeMap<_, _> = sums.into_iter().map(|(cause, ns)| (cause, mean(ns))).collect();
         means.insert(Cause::Unattributed, means.values().fold(mean(total_ns), |left, ns| left.saturating_sub(*ns)));
         means
     }
+}
+
+/// How many calls each captured one stands for, in proportion. Capture favours what is slow for its own node, so the
+/// calls of each bucket of `all_calls` are shared out among the captured ones whose durations are nearest.
+fn weights(durations_ns: &[u64], all_calls: &[(usize, u64)]) -> Vec<u128> {
+    const PRECISION: u128 = 1 << 16;
+    let mut strata = BTreeMap::<usize, (u128, u128)>::new();
+    durations_ns.iter().for_each(|&ns| strata.entry(ubdiag_buckets::index(ns)).or_default().0 += 1);
+    for &(bucket, calls) in all_calls {
+        let neighbours = strata.range(..bucket).next_back().into_iter().chain(strata.range(bucket..).next());
+        if let Some(nearest) = neighbours.map(|(&other, _)| other).min_by_key(|other| other.abs_diff(bucket)) {
+            strata.entry(nearest).or_default().1 += u128::from(calls.min(1 << 40));
+        }
+    }
+    let weight = |(captured, calls): (u128, u128)| PRECISION * calls.max(captured) / captured;
+    durations_ns.iter().map(|&ns| weight(strata[&ubdiag_buckets::index(ns)])).collect()
 }
 
 /// At most `count`, spread evenly.
@@ -126,6 +153,7 @@ pub fn tail(
     view: &View,
     context: &Context,
     rounds: &[Arc<Round>],
+    held_since: u64,
     query: &PointQuery,
     percentile: f64,
 ) -> Result<TailReport, QueryError> {
@@ -136,10 +164,10 @@ pub fn tail(
     let (series, Stats { histogram, counts, .. }) = merge::one_point(&plan.blocks, query)?;
     let rank = counts.timed - (counts.timed as f64 * (100.0 - percentile) / 100.0 + 1e-6) as u64;
     let first_slow = histogram.buckets_at([rank])[0].unwrap_or(0);
-    let (threshold_ns, slow_calls) = (
-        ubdiag_buckets::lowest(first_slow),
-        histogram.buckets().filter(|&(bucket, _)| bucket >= first_slow).map(|(_, count)| count).sum(),
-    );
+    let (slow_buckets, other_buckets): (Vec<_>, Vec<_>) =
+        histogram.buckets().partition(|&(bucket, _)| bucket >= first_slow);
+    let (threshold_ns, slow_calls) =
+        (ubdiag_buckets::lowest(first_slow), slow_buckets.iter().map(|(_, calls)| calls).sum());
 
     let ends_ns = plan.window.from * SECOND_NS..plan.window.to * SECOND_NS;
     let rounds = || rounds.iter().rev().take_while(|round| round.second >= plan.window.from);
@@ -171,8 +199,10 @@ pub fn tail(
     }
     let teachers = thin(&ordinary, TEACHERS).into_iter().chain(thin(&slow, TEACHERS.min(ordinary.len().max(10))));
     let mut spans = Spans::new(context, teachers.map(|(trace, _)| trace));
-    let (tail, typical) =
-        (spans.mean_by_cause(&thin(&slow, MOST_REQUESTS)), spans.mean_by_cause(&thin(&ordinary, MOST_REQUESTS)));
+    let (tail, typical) = (
+        spans.mean_by_cause(&thin(&slow, MOST_REQUESTS), &slow_buckets),
+        spans.mean_by_cause(&thin(&ordinary, MOST_REQUESTS), &other_buckets),
+    );
     let row = |cause: &Cause| TailRow {
         cause: cause.clone(),
         tail_ns: tail.get(cause).copied().unwrap_or(0),
@@ -200,7 +230,14 @@ pub fn tail(
         .map(|of| in_window().fold(0_u64, |sum, round| sum.saturating_add(of(round))));
     let no_ids = "no call of this point was captured with a request id; without ids, 'ubdiag cluster correlate' finds the stages that move with it";
     let notes = [
-        (slow.is_empty() && ordinary.is_empty(), no_ids.into()),
+        (
+            held_since > plan.window.from + SLACK_SECONDS,
+            format!(
+                "no requests are held from the first {} s of the window: they have expired, or the coordinator has restarted",
+                held_since.min(plan.window.to).saturating_sub(plan.window.from)
+            ),
+        ),
+        (slow.is_empty() && ordinary.is_empty() && held_since < plan.window.to, no_ids.into()),
         (
             slow.is_empty() && !ordinary.is_empty(),
             "none of its slow calls was captured; try a lower --percentile".into(),
@@ -259,9 +296,17 @@ fn waterfall<'a>(trace: &'a Captured, all_spans: &mut Spans<'a>) -> Trace {
     let within =
         |parent: Option<usize>| Vec::from_iter((0..spans.len()).rev().filter(|&place| parents[place] == parent));
     let (mut critical_ns, mut stages) = (vec![0; spans.len()], Vec::new());
-    if let Some(root) = within(None).into_iter().max_by_key(|&root| (within(Some(root)).len(), spans[root].duration_ns))
-    {
-        critical_ns = critical_path::shares(&spans, &parents, root).iter().map(|share| share.ns).collect();
+    // With no stage around them all, the path runs through those that follow each other.
+    let (entry, mut reached_ns) = (critical_path::entry(&spans), 0);
+    for root in entry.into_iter().chain(within(None).into_iter().rev().filter(|&root| Some(root) != entry)) {
+        let Span { start_ns, duration_ns, .. } = spans[root];
+        if start_ns.saturating_add(duration_ns.min(OVERLAP_NS)) >= reached_ns {
+            reached_ns = start_ns.saturating_add(duration_ns);
+            critical_ns
+                .iter_mut()
+                .zip(critical_path::shares(&spans, &parents, root))
+                .for_each(|(ns, share)| *ns += share.ns);
+        }
     }
     let mut unseen = Vec::from_iter(within(None).into_iter().map(|place| (place, None)));
     while let Some((place, parent)) = unseen.pop() {
@@ -282,4 +327,18 @@ fn waterfall<'a>(trace: &'a Captured, all_spans: &mut Spans<'a>) -> Trace {
         });
     }
     Trace { stages, partial: trace.partial.as_deref().unwrap_or_default().to_vec() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_few_captures_of_a_node_that_is_always_slow_outweigh_many_of_rare_spikes() {
+        let [always, beside_it, spike] = [20_000_000, 21_000_000, 90_000_000];
+        let all_calls =
+            [(always, 900), (beside_it, 100), (spike, 2)].map(|(ns, calls)| (ubdiag_buckets::index(ns), calls));
+        let weights = weights(&[spike, always, spike], &all_calls);
+        assert_eq!(weights, [1, 1000, 1].map(|calls| calls * weights[0]));
+    }
 }

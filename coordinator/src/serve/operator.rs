@@ -51,8 +51,8 @@ impl Coordinator {
                 .await
                 .map(Response::Correlation),
             Request::Tail { query, percentile } => {
-                let rounds = self.captures.rounds();
-                self.query(move |view, context| query::tail(view, context, &rounds, &query, percentile))
+                let (rounds, held_since) = (self.captures.rounds(), self.captures.held_since());
+                self.query(move |view, context| query::tail(view, context, &rounds, held_since, &query, percentile))
                     .await
                     .map(Response::Tail)
             }

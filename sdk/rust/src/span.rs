@@ -82,8 +82,9 @@ impl Span {
     pub fn abandon(&mut self) {
         if self.is_running() || (self.start == FRESH && self.records()) {
             let now = clock::now();
-            let start = if self.is_running() { self.start } else { now };
-            recorder::record(start, now, self.request, self.meta(Outcome::Abandoned));
+            let (start, request) =
+                if self.is_running() { (self.start, self.request) } else { (now, self.current_request()) };
+            recorder::record(start, now, request, self.meta(Outcome::Abandoned));
         }
         self.start = CLOSED;
     }

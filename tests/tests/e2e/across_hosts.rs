@@ -74,7 +74,9 @@ fn an_id_used_twice_gives_two_traces_and_what_may_be_missing_is_marked() {
     let [_first_agent, _second_agent, server_agent] =
         [&first, &second, &server].map(|host| cluster.add_agent(host, ""));
     let (_server, mut callers) = (server.rpc(&[]), [first.rpc(&[&server]), second.rpc(&[&server])]);
-    cluster.run("trace 77").fails_with("never captured");
+    for id in ["77", "0x4D", "4d", "0123456789abcdef000000000000004d"] {
+        cluster.run(&format!("trace {id}")).fails_with("0x4d was never captured");
+    }
     for caller in &mut callers {
         sleep_ms(1500);
         caller.ask("fail 77 5000000");
@@ -157,6 +159,9 @@ fn without_ids_tail_points_to_correlate_which_finds_the_cause() {
     );
     assert!(cluster.run("tail Module0.Point0 --program front").success().contains("cluster correlate"));
     cluster.run("correlate Module0.Point0").fails_with("--program");
+    for command in ["tail", "correlate"] {
+        cluster.run(&format!("{command} Module0.Point0 --program front --node back")).fails_with("the chosen nodes");
+    }
     cluster.run("tail No.Such").fails_with("No.Such");
 }
 

@@ -37,9 +37,12 @@ fn assert_nothing_is_left(host: &Host, regions: &str) {
 fn the_demo_finds_its_fault_and_leaves_nothing_behind() {
     let host = Host::local("here");
     let (running, regions) = (demo(&host, "demo"), regions(&host));
+    // It runs for longer than the harness waits.
+    ubdiag_tests::sleep_ms(30_000);
     let printed = running.finish().success();
-    let first_of =
-        |command| printed.split(command).nth(1).unwrap().lines().find(|line| line.starts_with("    1 ")).unwrap();
+    let first_of = |command| {
+        printed.split(command).nth(1).unwrap().lines().find(|line| line.starts_with("    1 ")).unwrap_or_default()
+    };
     let [blamed, related] = ["$ ubdiag cluster tail", "$ ubdiag cluster correlate"].map(first_of);
     assert!(blamed.contains("node-2") && blamed.contains("Store.Read") && related.contains("node-2"), "{printed}");
     assert!(printed.contains("Nodes: 3 of 3 reporting") && printed.contains("(network and queueing)"), "{printed}");

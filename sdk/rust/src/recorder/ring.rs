@@ -18,9 +18,7 @@ pub fn turn_page(attachment: &Attachment, recorder: &Recorder, now: u64) {
     let mut position = rings.checked_sub(1).map(locate);
     if position.is_none_or(|(unit, place)| u64::from(unit) == recorder.rings[rings - 1].get() && place == 0) {
         let wants_more = rings == 0 || attachment.is_brief(now.wrapping_sub(recorder.lap_began.get()));
-        if let Some(unit) =
-            RING_PAGES.get(rings).filter(|_| wants_more).and_then(|&pages| attachment.segment.allocate_ring(pages))
-        {
+        if wants_more && let Some(unit) = attachment.segment.allocate_ring(rings) {
             recorder.ring_starts[rings].set(count);
             recorder.rings[rings].publish(unit.into());
             attachment.segment.announce_ring();

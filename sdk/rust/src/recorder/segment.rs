@@ -1,15 +1,15 @@
 //! This process's segment file, and the allocation of records in it. Allocation takes no lock.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::fs::{self, FlockOperation, Mode, OFlags, Stat};
 use rustix::io::{Errno, Result};
 
 use crate::layout::control::UNTRUSTED;
 use crate::layout::region::{Path, Region, SegmentName, UNFINISHED};
-use crate::layout::segment::{Header, Label, Labels, Lane, Loss, MAGIC, UNIT, UNITS_PER_PAGE};
+use crate::layout::segment::{Header, Label, Labels, Lane, Loss, MAGIC, RING_PAGES, UNIT, UNITS_PER_PAGE};
 use crate::layout::text::{Name, hash_pair};
 use crate::layout::{Shared, VERSION};
 use crate::sys::memory::{Mapping, Records};
@@ -17,6 +17,8 @@ use crate::sys::{clock, os};
 
 /// Small steps keep the slowest call short.
 const GROWTH_PAGES: u32 = 8;
+/// For each size of ring after the first, the pages of such rings beyond which a process gets no more of that size.
+const RING_BUDGETS: [u32; RING_PAGES.len() - 1] = [4096, 2048];
 const PAGE_UNITS: u32 = UNITS_PER_PAGE as u32;
 
 /// Who writes a segment.
@@ -39,6 +41,8 @@ pub struct Segment {
     inode: u64,
     /// Set when growth fails, so that a full `/dev/shm` costs one attempt a second and not one a call.
     starved: AtomicBool,
+    /// Of the rings that threads have grown into.
+    larger_ring_pages: AtomicU32,
 }
 
 impl Segment {
@@ -70,7 +74,13 @@ impl Segment {
 
     pub fn map(file: &OwnedFd, path: Path, pages: u32) -> Result<Self> {
         let inode = fs::fstat(file)?.st_ino;
-        Ok(Self { mapping: Mapping::new(file, pages)?, path, inode, starved: AtomicBool::new(false) })
+        Ok(Self {
+            mapping: Mapping::new(file, pages)?,
+            path,
+            inode,
+            starved: AtomicBool::new(false),
+            larger_ring_pages: AtomicU32::new(0),
+        })
     }
 
     #[inline(always)]
@@ -128,42 +138,56 @@ impl Segment {
         self.records().get(unit)
     }
 
-    /// Takes `pages` in a row, and returns the unit of the first one's record.
-    pub fn allocate_ring(&self, pages: u32) -> Option<u32> {
-        let unit = self.take_pages(pages)? + 1;
-        self.label::<Labels>(unit, Label::Ring { pages: pages as u16 }).map(|_| unit)
+    /// Takes the pages of a thread's ring number `ring`, and returns the unit of the first one's record.
+    pub fn allocate_ring(&self, ring: usize) -> Option<u32> {
+        let pages = *RING_PAGES.get(ring)?;
+        let first = match ring.checked_sub(1) {
+            None => self.take_pages(pages)?,
+            Some(larger) => {
+                let spend = |spent: u32| spent.checked_add(pages).filter(|&total| total <= RING_BUDGETS[larger]);
+                self.larger_ring_pages.try_update(Relaxed, Relaxed, spend).ok()?;
+                // Counters come first: a larger ring that finds no room does not starve them, and uses up its budget.
+                self.take_pages_with(pages, |page| self.reserve(page, pages).is_ok())?
+            }
+        };
+        self.label::<Labels>(first + 1, Label::Ring { pages: pages as u16 }).map(|_| first + 1)
     }
 
     /// An agent that knows of no ring sleeps until a file grows, so the first one makes this file grow.
     pub fn announce_ring(&self) {
         if self.header().rings.0.fetch_add(1, Release) == 0 {
-            self.grow(self.mapping.reserved_pages(), 0);
+            let _ = self.reserve(self.mapping.reserved_pages(), 0);
         }
     }
 
     /// The first unit of the first of `count` fresh pages.
     fn take_pages(&self, count: u32) -> Option<u32> {
+        self.take_pages_with(count, |page| !self.is_starved() && self.reserve_or_starve(page, count))
+    }
+
+    fn take_pages_with(&self, count: u32, grow_from: impl Fn(u32) -> bool) -> Option<u32> {
         let reserve = |page: u32| {
-            page.checked_add(count).filter(|&end| end <= self.mapping.reserved_pages() || self.grow(page, count))
+            let reserved = self.mapping.reserved_pages();
+            // A count beyond what is reserved is damage, and must not make the file grow.
+            page.checked_add(count).filter(|&end| end <= reserved || page <= reserved && grow_from(page))
         };
         Some(self.header().pages.0.try_update(Release, Relaxed, reserve).ok()? * PAGE_UNITS)
     }
 
-    fn grow(&self, page: u32, count: u32) -> bool {
-        // A count beyond what is reserved is damage, and must not make the file grow.
-        if self.is_starved() || page > self.mapping.reserved_pages() {
-            return false;
-        }
-        let grown = fs::open(self.path.as_c_str(), UNTRUSTED | OFlags::RDWR, Mode::empty()).and_then(|file| {
-            if fs::fstat(&file)?.st_ino != self.inode {
-                return Err(Errno::NOENT);
-            }
-            self.mapping.reserve(&file, page + count.max(GROWTH_PAGES))
-        });
+    fn reserve_or_starve(&self, page: u32, count: u32) -> bool {
+        let grown = self.reserve(page, count);
         if grown == Err(Errno::FBIG) {
             self.header().full.set(1);
         }
         self.starved.store(grown.is_err(), Relaxed);
         grown.is_ok()
+    }
+
+    fn reserve(&self, page: u32, count: u32) -> Result<()> {
+        let file = fs::open(self.path.as_c_str(), UNTRUSTED | OFlags::RDWR, Mode::empty())?;
+        if fs::fstat(&file)?.st_ino != self.inode {
+            return Err(Errno::NOENT);
+        }
+        self.mapping.reserve(&file, page + count.max(GROWTH_PAGES))
     }
 }
