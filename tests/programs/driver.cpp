@@ -265,6 +265,18 @@ const std::map<std::string, std::function<std::string()>> kCommands = {
              for (uint64_t call = 0; call < calls; ++call) UbDiag::Record(Key(call % 4), 1000 + call % 2);
          });
      })},
+    // requests THREADS CALLS: each call with an id, and all threads alive until the last has finished.
+    {"requests", Ok([] {
+         const uint64_t count = Next(), calls = Next();
+         std::atomic<uint64_t> finished{0};
+         OnThreads(count, [&](uint64_t) {
+             for (uint64_t call = 1; call <= calls; ++call) {
+                 UbDiag::RequestScope scope(call);
+                 Section(0);
+             }
+             for (++finished; finished < count;) usleep(1000);
+         });
+     })},
     // churn THREADS: eight at a time, each with one call, and one more from a thread-local destructor.
     {"churn", Ok([] {
          for (uint64_t left = Next(); left > 0; left -= 8) {

@@ -166,9 +166,9 @@ fn without_ids_tail_points_to_correlate_which_finds_the_cause() {
 }
 
 #[test]
-fn a_future_takes_its_request_from_thread_to_thread() {
+fn a_future_keeps_its_request_and_tail_says_when_a_restart_has_lost_it() {
     let host = Host::local("here");
-    let (cluster, _coordinator) = Cluster::found(&host);
+    let (cluster, coordinator) = Cluster::found(&host);
     let _agent = cluster.add_agent(&host, "");
     ubdiag_tests::process::run(&mut host.command(env!("CARGO_BIN_EXE_rust_driver"))).success();
     for failed in (1..=100).step_by(10) {
@@ -176,4 +176,17 @@ fn a_future_takes_its_request_from_thread_to_thread() {
             Vec::from_iter(list(&traces(&cluster, failed, 1)[0]["stages"]).iter().map(|stage| stage["point"].clone()));
         assert_eq!(points, ["Wait", "Reply"]);
     }
+
+    sleep_ms(4000);
+    coordinator.terminate().success();
+    let _restarted = host.coordinator("");
+    wait_until(|| cluster.run("tail Async.Wait").stdout.contains("no requests are held from the first"));
+}
+
+#[test]
+fn the_rings_of_many_busy_threads_are_bounded() {
+    let host = Host::started();
+    host.drive("busy", &["requests 64 50000"]);
+    assert!(host.shm_bytes() < 20 << 20, "{}", host.shm_bytes());
+    assert_eq!(sum(&host.show(""), "ticks"), 64 * 50_000);
 }

@@ -257,8 +257,10 @@ impl Process {
 
     fn open(&mut self, settings: Settings, region: &Region, uid: u32) -> Option<MappedBox<Link>> {
         let scale = *self.scale.get_or_insert_with(|| {
-            clock::select(settings.counter_scale != 0);
-            if settings.counter_scale != 0 { Scale(settings.counter_scale) } else { Scale::NANOSECONDS }
+            let counter = Scale(settings.counter_scale);
+            let uses_counter = counter.0 != 0 && clock::counter_can_take(counter.to_ns(1_000_000_000));
+            clock::select(uses_counter);
+            if uses_counter { counter } else { Scale::NANOSECONDS }
         });
         let writer = Writer { uid, program: self.program, executable: os::executable_name() };
         let segment = adopt(region, &writer).or_else(|| Segment::create(region, &writer).ok())?;

@@ -45,6 +45,20 @@ pub fn counter() -> u64 {
     ticks
 }
 
+/// Whether the counter can have the rate that a tool measured. An emulated program has a counter of its own.
+#[cfg(target_arch = "aarch64")]
+pub fn counter_can_take(ns_for_a_billion_ticks: u64) -> bool {
+    let hertz: u64;
+    // SAFETY: Linux lets user space read the counter's frequency.
+    unsafe { asm!("mrs {}, cntfrq_el0", out(reg) hertz, options(nomem, nostack, preserves_flags)) };
+    (hertz as f64 * ns_for_a_billion_ticks as f64 / 1e18 - 1.0).abs() < 0.01
+}
+
+#[cfg(target_arch = "x86_64")]
+pub fn counter_can_take(_ns_for_a_billion_ticks: u64) -> bool {
+    true
+}
+
 #[inline(always)]
 pub fn cpu() -> u32 {
     #[cfg(target_arch = "x86_64")]

@@ -76,7 +76,7 @@ pub fn queries() {
     // The simulated nodes have no requests, so one real node makes those that are captured.
     let node = Host::local("real");
     let (_agent, _server, mut caller) = (cluster.add_agent(&node, ""), node.rpc(&[]), node.rpc(&[&node]));
-    caller.ask("run 305 30000 10 0");
+    (0..31).for_each(|_| drop(caller.ask("run 10 30000 10 0")));
     println!("{NODES} nodes, while they report");
     for words in ["correlate Module0.Point7", "tail Client.Get", "tail Client.Get --percentile 99"] {
         at_most(
