@@ -55,7 +55,7 @@ fn totals_pass_64_bits_and_counts_pass_32() {
     host.drive("app", &["record 0 9000000000000000000 5"]);
     assert!(host.ubdiag("show --json").success().contains("\"total_ns\":45000000000000000000,"));
     if ubdiag_tests::is_soak() {
-        host.drive("app", &["record 1 7 4294967400"]);
+        host.drive("app", &["record 1 7 429496740"; 10]);
         assert_eq!(row(&host.show(""), "Point1")["good"], 4_294_967_400_u64);
     }
 }
