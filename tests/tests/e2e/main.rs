@@ -5,7 +5,6 @@ mod across_hosts;
 mod building;
 mod command_line;
 mod coordinators;
-mod demo;
 mod guest;
 mod hostile_files;
 mod measuring;

@@ -1,13 +1,13 @@
+//! A test binary of its own, so that it runs alone: beside other tests, waiting for a core would be a larger fault than
+//! the planted one.
+
 use rustix::process::{Pid, Signal, kill_process};
 use ubdiag_tests::{Cluster, Host, Process, columns, wait_for, wait_until};
 
 /// A copy of the binary alone, so that its processes and files can be told from those of other tests.
 fn demo(host: &Host, words: &str) -> Process {
     host.shell("mkdir -p tmp; test -e alone || cp $UBDIAG alone").success();
-    // Ahead of the other tests, where that is allowed: waiting for a core would be a fault beside the planted one.
-    Process::spawn(
-        host.command("nice").args(["-n", "-19", "./alone"]).args(words.split(' ')).env("TMPDIR", host.path("tmp")),
-    )
+    Process::spawn(host.command("./alone").args(words.split(' ')).env("TMPDIR", host.path("tmp")))
 }
 
 fn processes(host: &Host) -> Vec<std::path::PathBuf> {
