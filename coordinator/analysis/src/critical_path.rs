@@ -11,7 +11,7 @@
 use std::collections::HashMap;
 
 /// What converting one host's clock readings at different moments can amount to.
-const JITTER_NS: u64 = 2000;
+pub const JITTER_NS: u64 = 2000;
 /// A server ends its stage after it has sent the reply, so the caller's may end first.
 const LATE_END_NS: u64 = 50_000;
 

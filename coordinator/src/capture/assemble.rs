@@ -67,10 +67,7 @@ impl Captured {
     }
 
     pub fn stretch_ns(&self) -> (u64, u64) {
-        (
-            self.stages.first().map_or(0, |first| first.start_ns),
-            self.stages.iter().map(Stage::end_ns).max().unwrap_or(0),
-        )
+        stretch_of(&self.stages)
     }
 }
 
@@ -88,6 +85,11 @@ impl Origins {
     }
 }
 
+/// `stages` are by start.
+fn stretch_of(stages: &[Stage]) -> (u64, u64) {
+    (stages.first().map_or(0, |first| first.start_ns), stages.iter().map(Stage::end_ns).max().unwrap_or(0))
+}
+
 fn overlap(a: (u64, u64), b: (u64, u64)) -> bool {
     a.0 <= b.1 && b.0 <= a.1
 }
@@ -101,8 +103,7 @@ pub fn assemble<'a>(
 ) -> Vec<Captured> {
     let mut requests = HashMap::<u64, (Vec<&Nominee>, Vec<Stage>)>::new();
     nominees.iter().for_each(|nominee| requests.entry(nominee.id).or_default().0.push(nominee));
-    let earliest_ns =
-        nominees.iter().map(|nominee| nominee.from_ns).min().unwrap_or(0).saturating_sub(super::LOOK_BACK_NS);
+    let earliest_ns = super::earliest_wanted_ns(nominees);
     let mut blind = Vec::new();
     for (node, fetched) in answers.iter().filter_map(|(node, fetched)| Some((node, fetched.as_ref()?))) {
         let (mut shared, clock_bound_ns) =
@@ -129,7 +130,7 @@ pub fn assemble<'a>(
     let (mut traces, mut reasons) = (Vec::new(), HashSet::<Arc<[String]>>::new());
     for (id, (nominees, stages)) in requests {
         for mut stages in split_by_time(stages) {
-            let stretch = (stages[0].start_ns, stages.iter().map(Stage::end_ns).max().unwrap_or(0));
+            let stretch = stretch_of(&stages);
             // The node's offset may have been corrected between its nomination and its answer.
             let slack_ns = LONGEST_GAP_NS + u64::from(stages[0].clock_bound_ns);
             let nominated = || {

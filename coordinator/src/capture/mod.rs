@@ -151,10 +151,13 @@ pub(crate) async fn run(coordinator: Arc<Coordinator>) -> anyhow::Result<()> {
     }
 }
 
+fn earliest_wanted_ns(nominees: &[Nominee]) -> u64 {
+    nominees.iter().map(|nominee| nominee.from_ns).min().unwrap_or(0).saturating_sub(LOOK_BACK_NS)
+}
+
 async fn fetch(coordinator: &Coordinator, nominees: &[Nominee], members: Vec<&Member>) -> Answers {
     let ids = Vec::from_iter(HashSet::<_>::from_iter(nominees.iter().map(|nominee| nominee.id)));
-    let since_ns = nominees.iter().map(|nominee| nominee.from_ns).min().unwrap_or(0).saturating_sub(LOOK_BACK_NS);
-    let request = NodeRequest::Stages(Fetch { ids, since_ns });
+    let request = NodeRequest::Stages(Fetch { ids, since_ns: earliest_wanted_ns(nominees) });
     let ask =
         async |name: &str| match timeout(FETCH_TIMEOUT, link::call(&coordinator.nodes.connection(name)?, &request))
             .await

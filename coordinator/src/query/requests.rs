@@ -19,8 +19,6 @@ const MOST_REQUESTS: usize = 10_000;
 const TEACHERS: usize = 500;
 const TEACHING_PAIRS: usize = 2_000_000;
 const EXAMPLES: usize = 5;
-/// Stages that follow each other may seem to overlap by this much.
-const OVERLAP_NS: u64 = 2000;
 /// A new cluster's window begins a moment before its coordinator captures.
 const SLACK_SECONDS: u64 = 2;
 
@@ -300,7 +298,7 @@ fn waterfall<'a>(trace: &'a Captured, all_spans: &mut Spans<'a>) -> Trace {
     let (entry, mut reached_ns) = (critical_path::entry(&spans), 0);
     for root in entry.into_iter().chain(within(None).into_iter().rev().filter(|&root| Some(root) != entry)) {
         let Span { start_ns, duration_ns, .. } = spans[root];
-        if start_ns.saturating_add(duration_ns.min(OVERLAP_NS)) >= reached_ns {
+        if start_ns.saturating_add(duration_ns.min(critical_path::JITTER_NS)) >= reached_ns {
             reached_ns = start_ns.saturating_add(duration_ns);
             critical_ns
                 .iter_mut()
