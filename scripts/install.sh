@@ -12,6 +12,7 @@ install -D "$built/release/ubdiag" "$root/bin/ubdiag"
 install -D "$built/sdk/libubdiag_capi.so" "$lib/libubdiag.so.3"
 ln -sf libubdiag.so.3 "$lib/libubdiag.so"
 install -m 644 "$built/sdk/libubdiag_capi.a" "$lib/libubdiag.a"
+install "$built/preload/libubdiag_heap.so" "$lib/libubdiag_heap.so"
 install -D -m 644 -t "$root/include/ubdiag" sdk/include/ubdiag/*
 
 fill() {

@@ -21,6 +21,7 @@ use crate::requests::Responder;
 use crate::sealer::{Numbering, Sealer};
 use crate::spool::Spool;
 use crate::uplink::{self, Host, Node};
+use crate::watch::Watch;
 
 /// Batches that an uplink may fall behind by before it has to fetch them from the spool.
 pub(crate) const LIVE_BATCHES: usize = 16;
@@ -55,7 +56,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let clock = Arc::new(ClusterClock::new(time.unwrap_or_else(saved_time)));
     let (live, subscription) = broadcast::channel(LIVE_BATCHES);
     let capture = Capture::start(options.region, clock.clone())?;
-    let responder = Responder { region: options.region, page: presence.page, departed: Departed::default(), capture };
+    let (departed, watch) = (Departed::default(), Watch::start(options.region)?);
+    let responder = Responder { region: options.region, page: presence.page, departed, capture, watch };
     let is_continuing = recovered.ledgers.is_some();
     let mut collector =
         Collector::new(options.region, recovered.ledgers.unwrap_or_default(), responder.departed.clone());

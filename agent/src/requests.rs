@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use anyhow::Context;
+use tokio::sync::Semaphore;
 use ubdiag::layout::control::ControlPage;
 use ubdiag_protocol::codec::Limit;
 use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError};
@@ -12,6 +14,9 @@ use ubdiag_protocol::report::ShowRequest;
 use crate::capture::Capture;
 use crate::perfpoint::collector::Departed;
 use crate::perfpoint::{LocalView, Reading, Region, show};
+use crate::watch::Watch;
+
+const OBSERVING_AT_ONCE: usize = 8;
 
 #[derive(Clone)]
 pub struct Responder {
@@ -19,31 +24,43 @@ pub struct Responder {
     pub page: ControlPage,
     pub departed: Departed,
     pub capture: Arc<Capture>,
+    pub watch: Arc<Watch>,
 }
 
-/// One request at a time, which bounds what they can cost the node. A simulated node has no `responder`.
+/// Only a few requests at a time, which bounds what they can cost the node. A simulated node has no `responder`.
 pub async fn serve(connection: &Connection, responder: Option<&Responder>) -> Result<(), LinkError> {
+    // Observing may take seconds, and must not hold up the fetching of requests' stages.
+    let (observing, reading) = (Arc::new(Semaphore::new(OBSERVING_AT_ONCE)), Arc::new(Semaphore::new(1)));
     loop {
         let (outgoing, incoming) = connection.accept_bi().await?;
         let Ok(request) = FrameReader::new(incoming).next(Limit::Batch).await else { continue };
-        let answer: Answer = match responder.cloned() {
-            Some(responder) => {
-                let answered = tokio::task::spawn_blocking(move || responder.answer(&request)).await;
-                answered.map_err(io::Error::other).flatten().map_err(|error| format!("cannot read /dev/shm: {error}"))
-            }
-            None => Err("this node is simulated by 'ubdiag loadgen'".into()),
-        };
-        // Whoever asked may have given up.
-        let _ = link::send_last(outgoing, &answer).await;
+        let turns = if matches!(request, NodeRequest::Observe { .. }) { &observing } else { &reading }.clone();
+        let responder = responder.cloned();
+        tokio::spawn(async move {
+            let _turn = turns.acquire().await;
+            let answer: Answer = match (responder, request) {
+                (Some(responder), request) => {
+                    let answered = tokio::task::spawn_blocking(move || responder.answer(request)).await;
+                    answered.map_err(anyhow::Error::from).flatten().map_err(|error| format!("{error:#}"))
+                }
+                (None, NodeRequest::Observe { .. }) => Ok(Response::Observed(Default::default())),
+                (None, _) => Err("this node is simulated by 'ubdiag loadgen'".into()),
+            };
+            // Whoever asked may have given up.
+            let _ = link::send_last(outgoing, &answer).await;
+        });
     }
 }
 
 impl Responder {
-    fn answer(&self, request: &NodeRequest) -> io::Result<Response> {
+    fn answer(&self, request: NodeRequest) -> anyhow::Result<Response> {
         match request {
-            NodeRequest::Show(request) => self.show(request),
-            NodeRequest::Stages(fetch) => Ok(Response::Stages(self.capture.fetch(fetch))),
-            NodeRequest::Processes => show::processes(&self.region).map(Response::Processes),
+            NodeRequest::Show(request) => self.show(&request).context("cannot read /dev/shm"),
+            NodeRequest::Stages(fetch) => Ok(Response::Stages(self.capture.fetch(&fetch))),
+            NodeRequest::Processes => {
+                show::processes(&self.region).map(Response::Processes).context("cannot read /dev/shm")
+            }
+            NodeRequest::Observe { job, step } => self.watch.observe(job, step).map(Response::Observed),
         }
     }
 

@@ -16,10 +16,12 @@ use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError, SendStream
 use ubdiag_protocol::message::{Downstream, Hello, Upstream};
 use ubdiag_protocol::report::NodeClock;
 use ubdiag_protocol::trust::{Credentials, Members};
+use ubdiag_protocol::vitals::Vitals;
 
 use crate::capture::Capture;
 use crate::requests::{self, Responder};
 use crate::spool::{Backlog, Sealed};
+use crate::watch::Watch;
 
 const PROBES: usize = 6;
 const PROBE_PAUSE: Duration = Duration::from_millis(2300);
@@ -122,6 +124,10 @@ impl Node {
         self.host.as_ref().map(|host| &*host.responder.capture)
     }
 
+    fn watch(&self) -> Option<&Watch> {
+        self.host.as_ref().map(|host| &*host.responder.watch)
+    }
+
     fn describe_clock(&self) -> Option<NodeClock> {
         let estimate = Some(self.clock.estimate()).filter(|estimate| estimate.is_measured())?;
         let (reading, wall_ns) = (estimate.read(monotonic_ns()), wall_ns());
@@ -152,6 +158,7 @@ impl Delivery<'_> {
     ) -> Result<(), LinkError> {
         let (mut stream, share, mut last_second) = (BatchStream::new(outgoing), fastrand::f32(), None);
         let mut nominations = self.node.capture().map(|capture| capture.nominations.subscribe());
+        let (mut vitals, mut sent_vitals) = (self.node.watch().map(|watch| watch.vitals.clone()), None::<Arc<Vitals>>);
         self.ping(&mut stream.outgoing).await?;
         loop {
             let received = tokio::select! {
@@ -171,6 +178,12 @@ impl Delivery<'_> {
                             tokio::time::sleep(Duration::from_millis(delay_ms)).await;
                         }
                         self.ping(&mut stream.outgoing).await?;
+                    }
+                    // With the batch, which saves a packet and a wake-up at each end.
+                    if let Some(vitals) = vitals.as_mut().filter(|vitals| vitals.has_changed().unwrap_or(false)) {
+                        let vitals = vitals.borrow_and_update().clone();
+                        let message = vitals.without_names_in(&sent_vitals.replace(vitals.clone()).unwrap_or_default());
+                        link::send(&mut stream.outgoing, &Upstream::Vitals(message)).await?;
                     }
                     stream.send(&sealed).await?;
                 }
@@ -205,6 +218,9 @@ impl Delivery<'_> {
                     self.observe_clock(sent_ns, time);
                     self.node.capture().into_iter().for_each(|capture| capture.share.store(nominations, Relaxed));
                     self.spread_ms.store(spread_ms, Relaxed);
+                }
+                Downstream::Rules { revision, rules } => {
+                    self.node.watch().map(|watch| watch.offer_rules(revision, rules)).unwrap_or_default()
                 }
                 Downstream::Update { members, certificate } => {
                     self.node.learn(&members, certificate.as_ref().map(|der| der.as_slice()))

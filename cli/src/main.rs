@@ -5,7 +5,9 @@ mod cluster;
 mod config;
 mod daemons;
 mod demo;
+mod export;
 mod local;
+mod observe;
 mod render;
 mod stop;
 
@@ -13,6 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{Command, Parsed};
+use observe::memory::{MemPoint, Memstat};
 
 fn main() -> ExitCode {
     let outcome = match args::parse(std::env::args_os().skip(1).collect()) {
@@ -48,6 +51,13 @@ fn run(command: Command) -> Result<()> {
         Command::Show(options) => local::show(&options),
         Command::Watch(options) => local::watch(&options),
         Command::History(options) => local::history(&options),
+        Command::Memstat(options) => {
+            observe::on_one_host(&options.common, &options.host, &mut Memstat::new(&options.memory))
+        }
+        Command::Mempoint(options) => {
+            observe::on_one_host(&options.common, &options.host, &mut MemPoint::new(&options.memory))
+        }
+        Command::Run(options) => observe::run(&options),
         Command::Cluster(options) => cluster::run(options),
         Command::Agent(options) => daemons::agent(options),
         Command::Coordinator(options) => daemons::coordinator(options),

@@ -27,7 +27,7 @@ use crate::serve::Coordinator;
 const ADMIN_FILE: &str = "admin.toml";
 const DATABASE: &str = "control.redb";
 /// The state that a recovery begins from, kept until it is in the new database.
-const SALVAGED: (&str, files::Format) = ("salvaged", files::Format { magic: *b"ubdiagSV", version: 1 });
+const SALVAGED: (&str, files::Format) = ("salvaged", files::Format { magic: *b"ubdiagSV", version: 2 });
 
 pub struct Options {
     pub data_dir: PathBuf,
@@ -74,6 +74,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         );
     }
     let coordinator = Arc::new(Coordinator::new(identity, clock, state, control, peers));
+    if let Err(error) = coordinator.vitals.load(directory) {
+        tracing::warn!("{error:#}; the processes' history of memory begins anew");
+    }
     let accepting = tokio::spawn(coordinator.clone().accept(endpoint.clone()));
     let outcome = tokio::select! {
         failed = serve(&coordinator, &endpoint, &options) => failed,
@@ -86,7 +89,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     accepting.abort();
     endpoint.close((Refusal::Unavailable as u32).into(), b"the coordinator is shutting down");
     if let Some((history, _)) = coordinator.history.get() {
-        tokio::task::block_in_place(|| history.seal(coordinator.clock.second() + 3));
+        tokio::task::block_in_place(|| {
+            history.seal(coordinator.clock.second() + 3);
+            chores::save_vitals(&coordinator, directory);
+        });
     }
     coordinator.control.shut_down().await;
     let _ = tokio::time::timeout(Duration::from_millis(200), endpoint.wait_idle()).await;
@@ -167,6 +173,7 @@ async fn serve(coordinator: &Arc<Coordinator>, endpoint: &Endpoint, options: &Op
     chores.spawn(crate::capture::run(coordinator.clone()));
     chores.spawn(chores::seal(coordinator.clone(), history.clone()));
     chores.spawn(chores::roll_up(coordinator.clone(), history.clone()));
+    chores.spawn(chores::keep_vitals(coordinator.clone(), directory.clone()));
     chores.spawn(chores::ask_for_resending(coordinator.clone(), history));
     chores.join_next().await.context("no chore is running")??
 }

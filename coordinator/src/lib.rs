@@ -11,5 +11,6 @@ mod nodes;
 mod peers;
 pub mod query;
 mod serve;
+pub mod vitals;
 
 pub use daemon::{Options, run};

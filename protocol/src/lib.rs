@@ -11,6 +11,7 @@ pub mod message;
 pub mod report;
 pub mod summary;
 pub mod trust;
+pub mod vitals;
 
 /// The version of the software, as opposed to that of the protocol.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

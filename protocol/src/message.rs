@@ -13,10 +13,12 @@ use crate::batch::{Batch, NameSet, Receipts};
 use crate::capture::{Fetch, Fetched, Nominations};
 use crate::clock::Reading;
 use crate::report::{
-    CorrelationReport, HistoryReport, Labels, NodeClock, NodeReport, NodesReport, PointQuery, PointsQuery,
-    PointsReport, ProcessReport, Scope, ShowReport, ShowRequest, StatusReport, TailReport, TraceReport,
+    CorrelationReport, GrowthQuery, GrowthReport, HistoryReport, JobId, Labels, NodeClock, NodeReport, Nodes,
+    NodesReport, Observed, ObservedNodes, PointQuery, PointsQuery, PointsReport, ProcessReport, RulesReport, Scope,
+    ShowReport, ShowRequest, StatusReport, Step, TailReport, TraceReport,
 };
 use crate::trust::{Members, Role, Secret};
+use crate::vitals::{Rule, Vitals};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Hello {
@@ -57,6 +59,7 @@ pub enum Upstream {
         clock: Option<NodeClock>,
     },
     Nominations(std::sync::Arc<Nominations>),
+    Vitals(Vitals),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,6 +73,8 @@ pub enum Downstream {
     },
     /// The members have changed, or the certificate is due for renewal.
     Update { members: Members, certificate: Option<ByteBuf> },
+    /// An agent obeys the highest revision that it has been sent.
+    Rules { revision: u64, rules: Vec<Rule> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -114,6 +119,17 @@ pub enum Request {
     Trace {
         id: u64,
     },
+    Observe {
+        nodes: Nodes,
+        job: JobId,
+        step: Step,
+    },
+    Growth(GrowthQuery),
+    Rules,
+    AddRule(Rule),
+    RemoveRule {
+        programs: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,6 +137,7 @@ pub enum NodeRequest {
     Show(ShowRequest),
     Processes,
     Stages(Fetch),
+    Observe { job: JobId, step: Step },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -144,6 +161,10 @@ pub enum Response {
     Correlation(CorrelationReport),
     Tail(TailReport),
     Trace(TraceReport),
+    Observed(Observed),
+    ObservedNodes(ObservedNodes),
+    Growth(GrowthReport),
+    Rules(RulesReport),
 }
 
 /// A response, or why there is none.
@@ -159,6 +180,8 @@ impl Request {
             | Self::Status
             | Self::Correlate(_)
             | Self::Tail { .. }
+            | Self::Growth(_)
+            | Self::Rules
             | Self::Trace { .. } => {
                 matches!(role, Role::Viewer | Role::Admin)
             }
@@ -166,8 +189,14 @@ impl Request {
             Self::OnNode { request: NodeRequest::Show(_) | NodeRequest::Processes, .. } => {
                 matches!(role, Role::Viewer | Role::Admin)
             }
-            Self::Token { .. } | Self::Mark { .. } | Self::Revoke { .. } | Self::Remove { .. } => role == Role::Admin,
-            Self::OnNode { request: NodeRequest::Stages(_), .. } => false,
+            Self::Observe { step, .. } => role == Role::Admin || role == Role::Viewer && !step.is_for_admins(),
+            Self::Token { .. }
+            | Self::Mark { .. }
+            | Self::Revoke { .. }
+            | Self::Remove { .. }
+            | Self::AddRule(_)
+            | Self::RemoveRule { .. } => role == Role::Admin,
+            Self::OnNode { request: NodeRequest::Stages(_) | NodeRequest::Observe { .. }, .. } => false,
             Self::Leave => role == Role::Agent,
             Self::Peer(_) => role == Role::Coordinator,
         }
@@ -175,7 +204,7 @@ impl Request {
 
     /// Whether it is safe to send again after a coordinator fell silent.
     pub fn is_repeatable(&self) -> bool {
-        !matches!(self, Self::Mark { .. } | Self::Remove { .. })
+        !matches!(self, Self::Mark { .. } | Self::Remove { .. } | Self::RemoveRule { .. })
     }
 }
 

@@ -109,6 +109,12 @@ impl Host {
         run(&mut self.ubdiag_command(words))
     }
 
+    /// Starts `ubdiag WORDS --json` on a process, and returns once it is measuring.
+    #[track_caller]
+    pub fn observe(&self, words: &str, target: &Process) -> Process {
+        Process::attached(&mut self.ubdiag_command(&format!("{words} --pid {} --json --duration 1h", target.pid())))
+    }
+
     /// This machine, with `ubdiag start` run.
     pub fn started() -> Self {
         let host = Self::local("here");

@@ -1,6 +1,7 @@
 //! The harness of the end-to-end tests and the benchmarks: real processes, on test hosts where root allows.
 
 pub mod cluster;
+pub mod heap;
 pub mod host;
 pub mod network;
 pub mod process;
@@ -68,10 +69,15 @@ pub fn sleep_ms(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
 }
 
-/// The rows of a JSON report.
+#[track_caller]
+pub fn list<'a>(report: &'a Value, key: &str) -> &'a [Value] {
+    report[key].as_array().unwrap_or_else(|| panic!("no {key} in {report}"))
+}
+
+/// The rows of a JSON report on points.
 #[track_caller]
 pub fn points(report: &Value) -> &[Value] {
-    report["points"].as_array().unwrap_or_else(|| panic!("no points in {report}"))
+    list(report, "points")
 }
 
 #[track_caller]

@@ -70,6 +70,16 @@ impl Process {
         Self { child, is_wrapped, lines, log, logger: Some(logger), name }
     }
 
+    /// An observer, once it is measuring.
+    #[track_caller]
+    pub fn attached(command: &mut Command) -> Self {
+        let mut observer = Self::spawn(command);
+        wait_until(|| observer.log().contains("attached") || !observer.is_running());
+        crate::sleep_ms(if observer.is_running() { 0 } else { 100 });
+        assert!(observer.log().contains("attached"), "{}", observer.log());
+        observer
+    }
+
     /// As the tests see it, from outside any pid namespace.
     pub fn pid(&self) -> u32 {
         wait_until(|| self.try_pid().is_some());

@@ -45,20 +45,29 @@ pub fn source(name: &str) -> PathBuf {
 
 /// Builds `bin/NAME` from C++ once a run, with warnings as errors. `arguments` are relative to tests/programs.
 pub fn compile(name: &str, arguments: &[&str]) {
+    let mut command = compiler("g++");
+    build(name, command.arg("-O2").args(arguments).args(["-lubdiag", "-pthread", "-ldl", "-Wl,-rpath,$ORIGIN/../lib"]));
+}
+
+/// Builds `bin/NAME` once a run, by a command that lacks only `-o`. Returns its path.
+pub fn build(name: &str, command: &mut Command) -> String {
     static BUILDS: LazyLock<Mutex<HashMap<String, Arc<Once>>>> = LazyLock::new(Mutex::default);
     let build = BUILDS.lock().unwrap().entry(name.to_owned()).or_insert_with(|| Arc::new(Once::new())).clone();
     build.call_once(|| {
         let (output, unfinished) =
             (prefix().join("bin").join(name), prefix().join("bin").join(format!("{name}.{}", std::process::id())));
-        let mut command = compiler("g++");
-        run(command
-            .arg("-O2")
-            .args(arguments)
-            .args(["-lubdiag", "-pthread", "-ldl", "-Wl,-rpath,$ORIGIN/../lib", "-o"])
-            .arg(&unfinished))
-        .success();
+        run(command.arg("-o").arg(&unfinished)).success();
         std::fs::rename(unfinished, output).unwrap();
     });
+    prefix().join("bin").join(name).to_str().unwrap().into()
+}
+
+/// The path of one of the programs that `make examples` builds.
+pub fn example(name: &str) -> String {
+    static BUILT: Once = Once::new();
+    prefix();
+    BUILT.call_once(|| drop(run(build_command("make").args(["-j2", "examples", "CXXFLAGS=-Werror"])).success()));
+    repository().join("build/examples").join(name).to_str().unwrap().into()
 }
 
 pub fn compiler(name: &str) -> Command {

@@ -17,4 +17,5 @@ mod snapshot;
 pub use calibration::Recording;
 pub use local_view::{LocalView, ViewError};
 pub use show::Reading;
+pub(crate) use show::programs_by_inode;
 pub use ubdiag::layout::region::Region;

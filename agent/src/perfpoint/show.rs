@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 
 use ubdiag::layout::control::ControlPage;
 use ubdiag::layout::region::Region;
@@ -113,6 +114,21 @@ pub(crate) fn processes(region: &Region) -> io::Result<ProcessReport> {
     })?;
     processes.sort_by_key(|process| process.pid);
     Ok(ProcessReport { processes, notes: abridge(files::warn_if_full().into_iter().chain(notes).collect()) })
+}
+
+/// The program of each segment that is `wanted`, by its device's minor number and its inode.
+pub(crate) fn programs_by_inode(region: &Region, wanted: impl Fn(&(u32, u64)) -> bool) -> Vec<((u32, u64), String)> {
+    let describe = |name| {
+        let file = SegmentFile::open(region, name).ok()?.file;
+        let id =
+            file.metadata().ok().map(|metadata| (rustix::fs::minor(metadata.dev()), metadata.ino())).filter(&wanted)?;
+        let mut unit = [bytemuck::Zeroable::zeroed()];
+        let header = super::reader::header(&file, &mut unit).ok()?;
+        let names = [&header.program, &header.executable]
+            .map(|name| super::snapshot::text(&ubdiag::layout::text::Name::load(name)));
+        Some((id, names.into_iter().find(|name| !name.is_empty())?))
+    };
+    Listing::of(region).unwrap_or_default().segments.into_iter().filter_map(describe).collect()
 }
 
 /// Returns a note for each segment that could not be used.

@@ -3,7 +3,9 @@
 use clap::{Args, Subcommand};
 use ubdiag_protocol::report::{Globs, GroupBy, Moment, PointQuery, PointsQuery, Scope};
 use ubdiag_protocol::trust::Role;
+use ubdiag_protocol::vitals::Collector;
 
+use super::observe::{Across, Memory};
 use super::{Format, OperatorFile, Refresh, Rows, values};
 
 const DEFAULT_SECONDS: u64 = 300;
@@ -76,11 +78,44 @@ pub enum Command {
         #[arg(value_parser = values::request_id)]
         id: u64,
         /// Also write a file that Perfetto opens
-        #[arg(short, long, value_name = "FILE")]
+        #[arg(short, long, value_name = "FILE", value_parser = crate::export::checked_path)]
         output: Option<std::path::PathBuf>,
         #[command(flatten)]
         format: Format,
     },
+    /// Who holds the heap, merged across nodes. With --duration it attaches probes
+    #[command(after_help = "Example: ubdiag cluster memstat --program my_service --duration 10s")]
+    Memstat {
+        #[command(flatten)]
+        across: Across,
+        #[command(flatten)]
+        memory: Memory,
+    },
+    /// Memory by business object, merged across nodes
+    #[command(after_help = "Example: ubdiag cluster mempoint --filter 'Rpc.*' --by node")]
+    Mempoint {
+        #[command(flatten)]
+        across: Across,
+        #[command(flatten)]
+        memory: Memory,
+    },
+    /// The processes whose memory grows: how fast, unlike which peers, until when, and where
+    #[command(after_help = "Example: ubdiag cluster growth --last 1h")]
+    Growth {
+        /// Only programs that match one of these
+        #[arg(long, value_name = "GLOB,...")]
+        program: Option<Globs>,
+        #[command(flatten)]
+        window: Window,
+        #[command(flatten)]
+        nodes: NodeFilter,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Standing rules that make the agents watch programs without the SDK
+    #[command(subcommand, disable_help_subcommand = true)]
+    #[command(after_help = "Example: ubdiag cluster collect add --program 'redis-*' --collectors memstat")]
+    Collect(Collect),
     /// All nodes
     #[command(after_help = "Example: ubdiag cluster nodes --label rack=r7")]
     Nodes {
@@ -136,6 +171,36 @@ pub enum Command {
     /// Retire a node, an operator, or a coordinator by its address, and free the name
     #[command(after_help = "Example: ubdiag cluster remove 10.0.0.3:7420")]
     Remove { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum Collect {
+    /// Add a rule, or replace the one for the same programs. Their memory use is watched in any case
+    #[command(after_help = "Example: ubdiag cluster collect add --program 'redis-*' --collectors memstat,cachestat")]
+    Add {
+        /// The programs; * and ? are wildcards
+        #[arg(long, value_name = "GLOB,...")]
+        program: String,
+        /// memstat, mempoint or cachestat
+        #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = values::collector)]
+        collectors: Vec<Collector>,
+        /// Take the probes out for 5 minutes once they cost more of a program's time
+        #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = values::share)]
+        max_overhead: f64,
+    },
+    /// The rules, with their matches and failures by node
+    #[command(after_help = "Example: ubdiag cluster collect list")]
+    List(Format),
+    /// Remove a rule
+    #[command(after_help = "Example: ubdiag cluster collect remove 'redis-*'")]
+    Remove {
+        /// As it was given to add
+        #[arg(value_name = "GLOB", required_unless_present = "program", conflicts_with = "program")]
+        rule: Option<String>,
+        /// The same
+        #[arg(long, value_name = "GLOB")]
+        program: Option<String>,
+    },
 }
 
 #[derive(Args, Clone, Default)]
@@ -203,6 +268,10 @@ impl About {
 }
 
 impl Window {
+    pub fn is_given(&self) -> bool {
+        self.last.is_some() || self.from.is_some()
+    }
+
     pub fn scope(&self) -> Scope {
         let last = Scope::last(self.last.unwrap_or(DEFAULT_SECONDS));
         Scope {

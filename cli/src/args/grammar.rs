@@ -19,7 +19,12 @@ pub enum Parsed {
 
 pub fn parse(mut words: Vec<OsString>) -> Parsed {
     let mut grammar = Command::command();
-    if words.iter().any(|word| word == "--version") {
+    // What follows `--` is another program's, and so is all that follows that program's name after `run`.
+    let is_run = words.first().is_some_and(|word| word == "run");
+    let program = is_run.then(|| first_operand(&grammar, &words[1..]).map(|place| place + 1)).flatten();
+    let own =
+        words.iter().take(program.unwrap_or(usize::MAX)).take_while(|word| *word != "--").cloned().collect::<Vec<_>>();
+    if own.iter().any(|word| word == "--version") {
         let (commit, time) = (env!("UBDIAG_COMMIT"), env!("UBDIAG_COMMIT_TIME"));
         return Parsed::Version(format!(
             "ubdiag version {}\nbuild: {commit} ({time}, {})\n",
@@ -27,7 +32,7 @@ pub fn parse(mut words: Vec<OsString>) -> Parsed {
             std::env::consts::ARCH
         ));
     }
-    let asks_for_help = words.is_empty() || words.iter().any(|word| word == "-h" || word == "--help");
+    let asks_for_help = words.is_empty() || own.iter().any(|word| word == "-h" || word == "--help");
     let place = first_operand(&grammar, &words).filter(|&place| grammar.find_subcommand(&words[place]).is_some());
     let is_implied = place.is_none();
     match place {
@@ -101,7 +106,7 @@ fn describe(error: &clap::Error, grammar: &clap::Command, words: &[OsString]) ->
         _ if is_unknown && option == "--shm" => "--shm is not supported; use --shm-path, UBDIAG_SHM_PATH, or name in ubdiag.conf".into(),
         ErrorKind::UnknownArgument if grammar.find_subcommand(&word).is_some() => "Multiple commands specified".into(),
         _ if is_unknown && find_option(grammar, option).is_some() => format!("Option not applicable to '{command}' command: {option}"),
-        _ if is_unknown && ["memstat", "mempoint", "cachestat"].contains(&option) => format!("{option} is not part of this release"),
+        _ if is_unknown && option == "cachestat" => format!("{option} is not part of this release"),
         _ if is_unknown && word.starts_with("ubd1_") => "Unknown argument: a token, which goes after --join".into(),
         _ if is_unknown => format!("Unknown argument: {word}"),
         ErrorKind::ValueValidation | ErrorKind::InvalidValue => {

@@ -4,6 +4,7 @@ pub mod cluster;
 pub mod daemons;
 mod grammar;
 pub mod local;
+pub mod observe;
 mod values;
 
 use std::ops::RangeInclusive;
@@ -44,6 +45,15 @@ pub enum Command {
     /// Print what earlier runs of show and watch saw
     #[command(after_help = "Example: ubdiag history -n 5")]
     History(local::History),
+    /// Who holds a process's heap, by call stack
+    #[command(after_help = "Example: ubdiag memstat --pid 1234 --duration 10s --group-by frame -o heap.svg")]
+    Memstat(observe::Observer),
+    /// A process's memory by business object
+    #[command(after_help = "Example: ubdiag mempoint --program my_service --sort peak")]
+    Mempoint(observe::Observer),
+    /// Start a program under the heap sampler
+    #[command(after_help = "Example: ubdiag run --heap -- ./my_service --port 80")]
+    Run(observe::Run),
     /// Reports on the whole cluster, and its administration
     #[command(after_help = "Example: ubdiag cluster show --by node --last 1m")]
     Cluster(cluster::Cluster),

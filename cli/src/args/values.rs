@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tracing::Level;
 use ubdiag_agent::perfpoint::Region;
-use ubdiag_protocol::report::{GroupBy, Moment, check_mark_name};
+use ubdiag_protocol::report::{Apart, GroupBy, Grouping, Moment, check_mark_name, choose};
+use ubdiag_protocol::vitals::Collector;
 
 /// Keeps sums of times far from overflow.
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
@@ -30,6 +31,40 @@ pub fn interval(text: &str) -> Result<Duration, String> {
 pub fn bytes(text: &str) -> Result<u64, String> {
     let bytes = parse_size::parse_size(text).map_err(|error| format!("{error}; expected a size such as 64MiB"))?;
     if bytes >= 64 << 10 { Ok(bytes) } else { Err("it must be at least 64KiB".into()) }
+}
+
+pub fn sample_bytes(text: &str) -> Result<u32, &'static str> {
+    let bytes = parse_size::parse_size(text).ok().filter(|bytes| (1..=1 << 30).contains(bytes));
+    bytes.map(|bytes| bytes as u32).ok_or("expected a size from 1 to 1GiB, such as 64KiB")
+}
+
+pub fn pid(text: &str) -> Result<u32, &'static str> {
+    text.trim().parse().ok().filter(|&pid| pid > 0).ok_or("expected one process id")
+}
+
+pub fn count(text: &str) -> Result<usize, &'static str> {
+    text.trim().parse().ok().filter(|&count| count > 0).ok_or("expected a number above 0")
+}
+
+/// Takes `20%` or `20`.
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().trim_end_matches('%').parse::<f64>().ok();
+    percent
+        .filter(|percent| *percent > 0.0 && percent.is_finite())
+        .map(|percent| percent / 100.0)
+        .ok_or("expected a percentage above 0, such as 20%")
+}
+
+pub fn grouping(text: &str) -> Result<Grouping, String> {
+    choose(text, &[("tid+frame", Grouping::ThreadAndFrame), ("frame", Grouping::Frame), ("raw", Grouping::Raw)])
+}
+
+pub fn apart(text: &str) -> Result<Apart, String> {
+    choose(text, &[("node", Apart::Nodes), ("process", Apart::Processes)])
+}
+
+pub fn collector(text: &str) -> Result<Collector, String> {
+    choose(text, &Collector::ALL.map(|collector| (collector.name(), collector)))
 }
 
 pub fn label(text: &str) -> Result<(String, String), String> {

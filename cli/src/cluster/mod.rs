@@ -4,13 +4,15 @@ pub mod client;
 
 use anyhow::{Context, Result};
 use ubdiag_protocol::message::{Request, Response};
-use ubdiag_protocol::report::{GroupBy, PointsQuery, Scope};
+use ubdiag_protocol::report::{GroupBy, GrowthQuery, PointsQuery, Scope};
+use ubdiag_protocol::vitals::Rule;
 
 use self::client::{Client, unexpected};
-use crate::args::cluster::{Cluster, Command, Report};
+use crate::args::cluster::{Cluster, Collect, Command, Report};
+use crate::observe::memory::{MemPoint, Memstat};
 use crate::render::history::History;
 use crate::render::{self, Output, say, units};
-use crate::stop;
+use crate::{observe, stop};
 
 /// The window that the coverage of `cluster nodes` is about.
 const RECENT_SECONDS: u64 = 10;
@@ -75,6 +77,13 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
             }
             Output::new(&format).emit(&report)
         }
+        Command::Memstat { across, memory } => observe::across(client, &across, &mut Memstat::new(&memory)).await,
+        Command::Mempoint { across, memory } => observe::across(client, &across, &mut MemPoint::new(&memory)).await,
+        Command::Growth { program, window, nodes, format } => {
+            let query = GrowthQuery { scope: nodes.narrow(window.scope())?, programs: program.unwrap_or_default() };
+            Output::new(&format).emit(&ask!(client, Request::Growth(query), Response::Growth(found) => found))
+        }
+        Command::Collect(command) => collect(command, client).await,
         Command::Nodes { nodes, format } => Output::new(&format).emit(
             &ask!(client, Request::Nodes(nodes.narrow(Scope::last(RECENT_SECONDS))?), Response::Nodes(found) => found),
         ),
@@ -105,6 +114,27 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
         }
         Command::Remove { name } => {
             say(&ask!(client, Request::Remove { name: name.clone() }, Response::Done => format!("removed {name}")))
+        }
+    }
+}
+
+async fn collect(command: Collect, client: &mut Client) -> Result<()> {
+    match command {
+        Collect::Add { program, mut collectors, max_overhead } => {
+            collectors.sort();
+            collectors.dedup();
+            let rule = Rule { programs: program.trim().into(), collectors, max_overhead };
+            ask!(client, Request::AddRule(rule), Response::Done => ());
+            say(&format!("added the rule for {program}; 'ubdiag cluster collect list' shows its matches"))
+        }
+        Collect::List(format) => {
+            Output::new(&format).emit(&ask!(client, Request::Rules, Response::Rules(found) => found))
+        }
+        Collect::Remove { rule, program } => {
+            let programs = rule.or(program).unwrap_or_default().trim().to_owned();
+            say(
+                &ask!(client, Request::RemoveRule { programs: programs.clone() }, Response::Done => format!("removed the rule for {programs}")),
+            )
         }
     }
 }

@@ -10,6 +10,7 @@ use ubdiag_protocol::report::{
 };
 use ubdiag_protocol::summary::Percentile;
 
+use super::memory::watched;
 use super::points::{PointJson, count_cells, count_columns, tail_cells, tail_columns};
 use super::units::{self, optional_ns};
 use super::{Column, Page, Report, Table, to_json};
@@ -261,6 +262,7 @@ impl Report for NodeReport {
                 page.lines(report.notes.iter().map(|note| format!("Note: {note}"))).table(table)
             }
         };
+        let page = watched::add_to(page, &self.watched);
         let measures = [
             ("Ticks", 6),
             ("Bad", 4),
@@ -314,6 +316,7 @@ impl Report for NodeReport {
         let about = json!({
             "window": window_json(self.own.window), "coverage": coverage_json(&self.own.coverage), "node": node_json(&self.node),
             "processes": self.processes.as_ref().ok().map(|report| &report.processes),
+            "watched": watched::json(&self.watched),
             "notes": self.processes.as_ref().map_or_else(|reason| vec![reason.clone()], |report| report.notes.clone()),
         });
         to_json(&Json {

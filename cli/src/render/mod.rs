@@ -3,6 +3,8 @@
 pub mod cluster;
 mod csv;
 pub mod history;
+pub mod memory;
+mod observed;
 pub mod points;
 pub mod requests;
 mod table;
@@ -13,7 +15,7 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
-pub use table::{Column, Table};
+pub use table::{Column, Table, cut};
 
 use crate::args::Format;
 
@@ -102,6 +104,11 @@ pub fn to_json(value: &impl serde::Serialize) -> String {
         .collect()
 }
 
+/// The members of a `json!({...})`.
+fn object(json: serde_json::Value) -> serde_json::Map<String, serde_json::Value> {
+    if let serde_json::Value::Object(members) = json { members } else { Default::default() }
+}
+
 pub struct Page {
     /// Begins the name of the CSV file.
     pub name: &'static str,
@@ -166,6 +173,20 @@ impl Output {
 
     pub fn repeating(format: &Format) -> Self {
         Self { is_repeating: true, ..Self::new(format) }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.is_json
+    }
+
+    pub fn repeat(&mut self) {
+        self.is_repeating = true;
+    }
+
+    /// The last report is printed whole, in place of the screen that was drawn over.
+    pub fn stop_repeating(&mut self) -> Result<()> {
+        let has_drawn = std::mem::take(&mut self.is_repeating) && !self.is_json && std::io::stdout().is_terminal();
+        if has_drawn { print("\x1b[H\x1b[J") } else { Ok(()) }
     }
 
     /// The file is written first, so that it is whole even if the reader of the table has left.

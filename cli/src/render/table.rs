@@ -14,6 +14,7 @@ pub struct Column {
     pub header: Cow<'static, str>,
     width: usize,
     pub is_number: bool,
+    aligns_right: bool,
     may_be_cut: bool,
     /// In a terminal that is too narrow, the columns with the highest rank go first. Rank 0 always stays.
     rank: u8,
@@ -21,11 +22,15 @@ pub struct Column {
 
 impl Column {
     pub fn text(header: impl Into<Cow<'static, str>>, width: usize) -> Self {
-        Self { header: header.into(), width, is_number: false, may_be_cut: true, rank: 0 }
+        Self { header: header.into(), width, is_number: false, aligns_right: false, may_be_cut: true, rank: 0 }
     }
 
     pub fn number(header: impl Into<Cow<'static, str>>, width: usize) -> Self {
-        Self { is_number: true, may_be_cut: false, ..Self::text(header, width) }
+        Self { is_number: true, aligns_right: true, may_be_cut: false, ..Self::text(header, width) }
+    }
+
+    pub fn align_left(&mut self) {
+        self.aligns_right = false;
     }
 
     pub fn uncut(self) -> Self {
@@ -42,13 +47,14 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// Row by row.
     pub cells: Vec<String>,
-    /// Keeps the columns' widths whatever is in them, and ends with no blank line.
+    /// Keeps the columns' widths whatever is in them.
     is_fixed: bool,
+    ends_with_blank_line: bool,
 }
 
 impl Table {
     pub fn new(columns: impl IntoIterator<Item = Column>) -> Self {
-        Self { columns: columns.into_iter().collect(), cells: Vec::new(), is_fixed: false }
+        Self { columns: columns.into_iter().collect(), cells: Vec::new(), is_fixed: false, ends_with_blank_line: true }
     }
 
     /// With `#` as its first column, which [`push_numbered`](Self::push_numbered) fills.
@@ -57,7 +63,12 @@ impl Table {
     }
 
     pub fn fixed(self) -> Self {
-        Self { is_fixed: true, ..self }
+        Self { is_fixed: true, ends_with_blank_line: false, ..self }
+    }
+
+    /// Lets a fixed table's columns grow after all.
+    pub fn widening(self) -> Self {
+        Self { is_fixed: false, ..self }
     }
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = String>) {
@@ -113,21 +124,31 @@ impl Table {
         };
         write_line(&|at| (Cow::Borrowed(&self.columns[at].header), false));
         write_line(&|at| ("-".repeat(widths[at]).into(), false));
-        self.rows().for_each(|row| write_line(&|at| (Cow::Borrowed(&row[at]), self.columns[at].is_number)));
+        self.rows().for_each(|row| write_line(&|at| (Cow::Borrowed(&row[at]), self.columns[at].aligns_right)));
         if shown.len() < widths.len() {
             out.push_str(&format!(" ({} of {} columns; a pipe or --csv has all)\n", shown.len(), widths.len()));
         }
-        out.extend((!self.is_fixed).then_some('\n'));
+        out.extend(self.ends_with_blank_line.then_some('\n'));
+    }
+}
+
+fn fitting(letters: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
+    letters
+        .take_while(|letter| room.checked_sub(letter.width().unwrap_or(0)).map(|left| room = left).is_some())
+        .collect()
+}
+
+/// As UbDiag cuts a name that is too long.
+pub fn cut(text: &str, width: usize) -> String {
+    if width_of(text) <= width {
+        text.into()
+    } else {
+        fitting(safe(text).chars(), width - 1).into_iter().chain(['…']).collect()
     }
 }
 
 /// Keeps both ends, since names that differ often do so at their end.
 fn shorten(text: &str, width: usize) -> String {
-    fn fitting(letters: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
-        letters
-            .take_while(|letter| room.checked_sub(letter.width().unwrap_or(0)).map(|left| room = left).is_some())
-            .collect()
-    }
     let (start, end) = (fitting(text.chars(), width.saturating_sub(1) / 2), fitting(text.chars().rev(), width / 2));
     start.into_iter().chain(['…']).chain(end.into_iter().rev()).collect()
 }

@@ -28,6 +28,11 @@ pub fn bytes(bytes: u64) -> String {
     scaled(bytes as f64, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB"])
 }
 
+/// With thousands commas.
+pub fn count(count: u64) -> String {
+    if count < 1000 { count.to_string() } else { format!("{},{:03}", self::count(count / 1000), count % 1000) }
+}
+
 fn scaled(value: f64, base: f64, units: &[&str]) -> String {
     let step = (value.max(1.0).log(base) as usize).min(units.len() - 1);
     let value = value / base.powi(step as i32);
@@ -44,6 +49,20 @@ pub fn rate(per_second: f64) -> String {
 
 pub fn span(seconds: u64) -> String {
     humantime::format_duration(std::time::Duration::from_secs(seconds)).to_string()
+}
+
+/// For a forecast: one unit only.
+pub fn rough_span(seconds: u64) -> String {
+    let (length, unit) = [(86_400, "d"), (3600, "h"), (60, "min")]
+        .into_iter()
+        .find(|(length, _)| seconds >= 2 * length)
+        .unwrap_or((1, "s"));
+    format!("{} {unit}", count((seconds as f64 / length as f64).round() as u64))
+}
+
+/// In the local zone.
+pub fn time_of_day(wall_ns: u64) -> String {
+    datetime(wall_ns, &TimeZone::system())[11..19].into()
 }
 
 /// In the local zone, as RFC 3339, so that it can be passed back to `--from`.

@@ -2,3 +2,4 @@
 
 pub mod correlation;
 pub mod critical_path;
+pub mod growth;

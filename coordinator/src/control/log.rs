@@ -18,7 +18,7 @@ use ubdiag_protocol::files::Format;
 use super::{State, Types};
 
 /// Each value carries this, so that damage and other versions are noticed wherever they are.
-const FORMAT: Format = Format { magic: *b"ubdiagRF", version: 1 };
+const FORMAT: Format = Format { magic: *b"ubdiagRF", version: 2 };
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 const VALUES: TableDefinition<&str, &[u8]> = TableDefinition::new("values");
 const CACHE_BYTES: usize = 4 << 20;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use ubdiag_protocol::link::Refusal;
 use ubdiag_protocol::trust::{Digest, Leaf, Members, PublicKey, Role, fingerprint};
+use ubdiag_protocol::vitals::{MOST_RULES, Rule};
 
 const MOST_IDENTITIES: usize = 50_000;
 const MOST_TOKENS: usize = 10_000;
@@ -25,6 +26,9 @@ pub struct State {
     authorities: Vec<Authority>,
     tokens: BTreeMap<Digest, Grant>,
     pub marks: BTreeMap<String, u64>,
+    pub rules: Vec<Rule>,
+    /// The revision at which they last changed.
+    pub rules_revision: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +85,11 @@ pub enum Command {
         name: String,
         second: u64,
     },
+    /// It replaces a rule for the same programs.
+    AddRule(Rule),
+    RemoveRule {
+        programs: String,
+    },
 }
 
 /// Why a command changed nothing.
@@ -104,6 +113,10 @@ impl fmt::Display for Command {
             Self::Revoke { name } => write!(formatter, "revoke {name:?}"),
             Self::Remove { name } => write!(formatter, "remove {name:?}"),
             Self::Mark { name, second } => write!(formatter, "mark {name:?} at {second}"),
+            Self::AddRule(Rule { programs, collectors, max_overhead }) => {
+                write!(formatter, "collect {collectors:?} of {programs:?}, with the overhead budget {max_overhead}")
+            }
+            Self::RemoveRule { programs } => write!(formatter, "stop collecting of {programs:?}"),
         }
     }
 }
@@ -151,6 +164,16 @@ impl State {
                     "there are 10,000 marks of the last 31 days already; use one of their names again",
                 )
             }
+            Command::AddRule(rule) => {
+                rule.globs()?;
+                require(rule.max_overhead > 0.0 && rule.collectors.len() <= 8, "the rule is malformed")?;
+                let others = self.rules.iter().filter(|other| other.programs != rule.programs);
+                require(others.count() < MOST_RULES, "there are 64 rules already; one rule may have several globs")
+            }
+            Command::RemoveRule { programs } => require(
+                self.rules.iter().any(|rule| rule.programs == *programs),
+                &format!("there is no rule for {programs:?}; 'ubdiag cluster collect list' lists them"),
+            ),
         }
     }
 
@@ -222,6 +245,11 @@ impl State {
                 self.marks.retain(|_, at| *at + MARK_SECONDS > second);
                 self.marks.insert(name, second);
             }
+            Command::AddRule(rule) => {
+                self.remove_rule(&rule.programs);
+                self.rules.push(rule);
+            }
+            Command::RemoveRule { programs } => self.remove_rule(&programs),
         }
         Ok(())
     }
@@ -235,8 +263,13 @@ impl State {
         self.authorities.push(Authority { certificate: authority.to_vec().into(), holder: Some(name.to_owned()) });
         // A backup lacks the changes made after it. This must still be newer than any that a client has seen.
         self.revision = if self.revision == 0 { 1 } else { self.revision.max(now << 16) + 1 };
-        self.members_revision = self.revision;
+        (self.members_revision, self.rules_revision) = (self.revision, self.revision);
         self
+    }
+
+    fn remove_rule(&mut self, programs: &str) {
+        self.rules.retain(|rule| rule.programs != programs);
+        self.rules_revision = self.revision;
     }
 
     fn retire(&mut self, coordinator: &str) {

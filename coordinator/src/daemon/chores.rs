@@ -1,6 +1,6 @@
 //! What a coordinator does by itself, over and over. Each chore returns only with an error, which ends the daemon.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -138,6 +138,21 @@ pub async fn roll_up(coordinator: Arc<Coordinator>, history: Arc<History>) -> Re
             (history.clone(), Vec::from_iter(coordinator.state.borrow().marks.values().copied()));
         marks.sort();
         spawn_blocking(move || history.roll_up(&marks)).await?;
+    }
+}
+
+pub async fn keep_vitals(coordinator: Arc<Coordinator>, directory: PathBuf) -> Result<()> {
+    loop {
+        sleep(Duration::from_secs(300)).await;
+        let (coordinator, directory) = (coordinator.clone(), directory.clone());
+        spawn_blocking(move || save_vitals(&coordinator, &directory)).await?;
+    }
+}
+
+pub fn save_vitals(coordinator: &Coordinator, directory: &Path) {
+    let enrolled = HashSet::<String>::from_iter(coordinator.state.borrow().identities.keys().cloned());
+    if let Err(error) = coordinator.vitals.save(directory, |name| enrolled.contains(name), coordinator.clock.second()) {
+        tracing::error!("{error:#}");
     }
 }
 

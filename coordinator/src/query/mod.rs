@@ -2,6 +2,7 @@
 
 mod correlate;
 mod coverage;
+mod growth;
 mod merge;
 mod parallel;
 pub(crate) mod peers;
@@ -16,6 +17,7 @@ use ubdiag_protocol::summary::Figures;
 
 pub use correlate::correlate;
 pub use coverage::Member;
+pub use growth::growth;
 pub use requests::{tail, traces};
 
 use self::peers::PeerNames;

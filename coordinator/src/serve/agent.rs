@@ -106,13 +106,17 @@ impl Coordinator {
         Greeting { mut outgoing, mut incoming }: Greeting,
         mut intake: Intake<'_>,
     ) -> Result<(), Closing> {
-        let mut members_revision = 0;
+        let (mut members_revision, mut sent_rules) = (0, None);
         link::send(&mut outgoing, &self.welcome(None, intake.history.held(&caller.name))).await?;
         loop {
             let (sent_ns, clock) = match incoming.next(Limit::Batch).await? {
                 Upstream::Ping { sent_ns, clock } => (sent_ns, clock),
                 Upstream::Nominations(nominations) => {
                     self.captures.nominate(&caller.name, &nominations);
+                    continue;
+                }
+                Upstream::Vitals(vitals) => {
+                    self.vitals.take(&caller.name, vitals, self.clock.second());
                     continue;
                 }
                 other => {
@@ -131,6 +135,11 @@ impl Coordinator {
             )
             .await?;
             self.nodes.note_clock(&caller.name, clock);
+            let revision = self.state.borrow().rules_revision;
+            if sent_rules.replace(revision) != Some(revision) {
+                let rules = self.state.borrow().rules.clone();
+                link::send(&mut outgoing, &Downstream::Rules { revision, rules }).await?;
+            }
             let certificate = self.renewal(&caller)?;
             if let Some(leaf) = certificate.as_ref().and_then(|der| Leaf::parse(der)) {
                 caller = self.state.borrow().recognise(&leaf)?;
@@ -159,7 +168,9 @@ impl<'a> Intake<'a> {
         match message {
             Upstream::Names(names) => self.decoder.learn(names).map_err(violation)?,
             Upstream::ForgetNames => self.decoder.forget_names(),
-            Upstream::Ping { .. } | Upstream::Nominations(_) => return Err(violation("a backlog holds only batches")),
+            Upstream::Ping { .. } | Upstream::Nominations(_) | Upstream::Vitals(_) => {
+                return Err(violation("a backlog holds only batches"));
+            }
             Upstream::Batch(batch) => {
                 let now = self.coordinator.clock.second();
                 let batch = self.decoder.decode(batch, now).map_err(violation)?;

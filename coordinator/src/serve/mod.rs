@@ -1,6 +1,7 @@
 //! Serving connections: who is calling, and what they may have. Whatever a client does wrong ends its connection only.
 
 mod agent;
+mod observe;
 mod operator;
 mod peer;
 
@@ -49,6 +50,7 @@ pub struct Coordinator {
     pub peers: Arc<Peers>,
     pub nodes: Nodes,
     pub captures: Captures,
+    pub vitals: crate::vitals::Store,
     /// Unset while history is being copied from a peer. The time is when it was set.
     pub history: OnceLock<(Arc<History>, Instant)>,
     /// When a leader was last heard from.
@@ -102,6 +104,7 @@ impl Coordinator {
             peers,
             nodes,
             captures: Captures::default(),
+            vitals: Default::default(),
             history,
             led_at: Mutex::default(),
             callers: Mutex::default(),

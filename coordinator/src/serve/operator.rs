@@ -44,7 +44,7 @@ impl Coordinator {
                 self.node_row(&name)?;
                 let what = if matches!(request, NodeRequest::Show(_)) { "show" } else { "list processes" };
                 tracing::info!(target: "audit", "{}: {what} on {name:?}", caller.name);
-                self.ask_node(&name, &request).await
+                self.ask_node(&name, &request, NODE_TIMEOUT).await
             }
             Request::Correlate(query) => self
                 .query(move |view, context| query::correlate(view, context, &query))
@@ -57,6 +57,19 @@ impl Coordinator {
                     .map(Response::Tail)
             }
             Request::Trace { id } => self.trace(id).await,
+            Request::Observe { nodes, job, step } => self.observe(caller, nodes, job, step).await,
+            Request::Growth(query) => {
+                let nodes = self.vitals.nodes();
+                self.query(move |view, context| query::growth(view, context, &nodes, &query))
+                    .await
+                    .map(Response::Growth)
+            }
+            Request::Rules => {
+                let coverage = self.query(|view, context| query::coverage(view, context, &Scope::last(10))).await?;
+                Ok(Response::Rules(self.rules(coverage)))
+            }
+            Request::AddRule(rule) => self.command(caller, Command::AddRule(rule)).await,
+            Request::RemoveRule { programs } => self.command(caller, Command::RemoveRule { programs }).await,
             Request::Status => self.status().await,
             Request::Token { role, ttl_seconds } => {
                 let (secret, now) = (Secret::random(), self.clock.second());
@@ -118,17 +131,17 @@ impl Coordinator {
         self.nodes.rows(&self.state.borrow(), self.clock.second())
     }
 
-    fn node_row(&self, name: &str) -> Result<NodeRow, String> {
+    pub(super) fn node_row(&self, name: &str) -> Result<NodeRow, String> {
         let row = self.node_rows().into_iter().find(|node| node.name == name);
         row.ok_or_else(|| format!("no node is named {name:?}; 'ubdiag cluster nodes' lists them"))
     }
 
-    async fn ask_node(&self, name: &str, request: &NodeRequest) -> Answer {
+    pub(super) async fn ask_node(&self, name: &str, request: &NodeRequest, patience: Duration) -> Answer {
         let connection = self.nodes.connection(name).ok_or_else(|| format!("the node {name} is not connected"))?;
-        match timeout(NODE_TIMEOUT, link::call(&connection, request)).await {
+        match timeout(patience, link::call(&connection, request)).await {
             Ok(Ok(answer)) => answer.map_err(|error| format!("the node {name}: {error}")),
             Ok(Err(error)) => Err(format!("the node {name} did not answer: {error}")),
-            Err(_) => Err(format!("the node {name} did not answer within {} s", NODE_TIMEOUT.as_secs())),
+            Err(_) => Err(format!("the node {name} did not answer within {} s", patience.as_secs())),
         }
     }
 
@@ -142,13 +155,19 @@ impl Coordinator {
                 query::points(view, context, &query)?,
             ))
         });
-        let (both, processes) = tokio::join!(both, self.ask_node(name, &NodeRequest::Processes));
+        let (both, processes) = tokio::join!(both, self.ask_node(name, &NodeRequest::Processes, NODE_TIMEOUT));
         let processes = processes.and_then(|response| match response {
             Response::Processes(report) => Ok(report),
             _ => Err("unexpected answer".into()),
         });
         both.map(|(own, cluster)| {
-            Response::Node(Box::new(NodeReport { node, processes, own, cluster: cluster.points }))
+            Response::Node(Box::new(NodeReport {
+                node,
+                processes,
+                watched: self.vitals.watched(name),
+                own,
+                cluster: cluster.points,
+            }))
         })
     }
 

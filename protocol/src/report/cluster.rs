@@ -174,6 +174,7 @@ pub struct NodeReport {
     pub node: NodeRow,
     /// Or why the node could not be asked.
     pub processes: Result<ProcessReport, String>,
+    pub watched: Vec<super::WatchedRow>,
     pub own: PointsReport,
     pub cluster: Vec<PointRow>,
 }

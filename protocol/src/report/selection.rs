@@ -189,23 +189,30 @@ impl FromStr for Sort {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parse = |term: &str| {
-            let (name, direction) = term.split_once(':').map_or((term, None), |(name, way)| (name, Some(way.trim())));
-            let Some(&(_, key)) = SORT_KEYS.iter().find(|(known, _)| *known == name.trim()) else {
-                return Err(format!(
-                    "unknown key '{name}'; choose from {}",
-                    SORT_KEYS.map(|(known, _)| known).join(", ")
-                ));
-            };
-            match direction {
-                None => Ok((key, !matches!(key, SortKey::Name | SortKey::Level))),
-                Some("asc") => Ok((key, false)),
-                Some("desc") => Ok((key, true)),
-                Some(other) => Err(format!("unknown direction '{other}'; choose asc or desc")),
-            }
-        };
-        text.to_ascii_lowercase().split(',').map(parse).collect::<Result<_, _>>().map(Self)
+        parse_sort(text, &SORT_KEYS, |key| !matches!(key, SortKey::Name | SortKey::Level)).map(Self)
     }
+}
+
+/// The one of `known` that is called `name`.
+pub fn choose<T: Copy>(name: &str, known: &[(&str, T)]) -> Result<T, String> {
+    let found = known.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+    let choices = || Vec::from_iter(known.iter().map(|(name, _)| *name)).join(", ");
+    found.map(|&(_, value)| value).ok_or_else(|| format!("unknown key '{name}'; choose from {}", choices()))
+}
+
+/// Takes `KEY[:asc|:desc],...`, and says of each key whether it descends.
+pub fn parse_sort<K: Copy>(text: &str, keys: &[(&str, K)], descends: fn(K) -> bool) -> Result<Vec<(K, bool)>, String> {
+    let parse = |term: &str| {
+        let (name, direction) = term.split_once(':').map_or((term, None), |(name, way)| (name, Some(way.trim())));
+        let key = choose(name, keys)?;
+        match direction {
+            None => Ok((key, descends(key))),
+            Some("asc") => Ok((key, false)),
+            Some("desc") => Ok((key, true)),
+            Some(other) => Err(format!("unknown direction '{other}'; choose asc or desc")),
+        }
+    };
+    text.to_ascii_lowercase().split(',').map(parse).collect()
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod keys;
+mod memory;
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -9,6 +10,7 @@ use ubdiag::layout::region::Region;
 use ubdiag::raw::{self, Span, Status};
 
 pub use keys::*;
+pub use memory::*;
 
 /// The id of the point with these names, for `ubdiag_span.point`. Look it up once and keep it.
 ///

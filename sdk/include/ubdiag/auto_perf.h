@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
+#include "key_hash.h"
 #include "perf_point.h"
 
 #ifndef UBDIAG_PERF_DEF_FILE
@@ -15,27 +15,14 @@
 
 #undef PERF_KEY_DEF
 
-// Each .def file gets a type of its own. Were they all one ::PerfKey, the linker would merge instances such as
-// std::make_unique<PerfPoint, PerfKey>, and one library's calls would be counted under another's names.
 namespace UbDiag::detail {
 
-constexpr uint64_t Hash(const char* text, uint64_t hash = 0xcbf29ce484222325) {
-    while (*text != '\0') hash = (hash ^ static_cast<unsigned char>(*text++)) * 0x100000001b3;
-    return hash * 0x100000001b3;
-}
-
-static constexpr uint64_t HashOfKeys() {
-    // Each is a constant of its own, which keeps large files within the compilers' limits on evaluation.
-    const uint64_t keys[] = {
-        0,
-#define PERF_KEY_DEF(name, module, point) std::integral_constant<uint64_t, Hash(point, Hash(module))>::value,
+static constexpr uint64_t perfKeysHash = HashOfAll({
+    uint64_t{0},
+#define PERF_KEY_DEF(name, module, point) UBDIAG_KEY_HASH(module, point)
 #include UBDIAG_PERF_DEF_FILE
 #undef PERF_KEY_DEF
-    };
-    uint64_t hash = 0;
-    for (const uint64_t key : keys) hash = hash * 0x100000001b3 + key;
-    return hash;
-}
+});
 
 }  // namespace UbDiag::detail
 
@@ -43,7 +30,7 @@ template <uint64_t>
 struct PerfKeys;
 
 template <>
-struct PerfKeys<UbDiag::detail::HashOfKeys()> {
+struct PerfKeys<UbDiag::detail::perfKeysHash> {
     enum class PerfKey : uint32_t {
         NONE = 0,
 #define PERF_KEY_DEF(name, module, point) name,
@@ -53,7 +40,7 @@ struct PerfKeys<UbDiag::detail::HashOfKeys()> {
     };
 };
 
-using PerfKey = PerfKeys<UbDiag::detail::HashOfKeys()>::PerfKey;
+using PerfKey = PerfKeys<UbDiag::detail::perfKeysHash>::PerfKey;
 
 #ifndef UBDIAG_DISABLE
 

@@ -57,6 +57,15 @@ typedef struct ubdiag_key_table {
     void (*name_program)(void);
 } ubdiag_key_table;
 
+typedef struct ubdiag_mem_field {
+    // Cut at 15 bytes.
+    const char *name;
+    uint64_t static_size;
+    uint64_t heap_size;
+    // 0 plain, 1 container, 2 string.
+    uint8_t kind;
+} ubdiag_mem_field;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -135,6 +144,31 @@ UBDIAG_API void ubdiag_declare(const struct ubdiag_key_table *table);
 // # Safety
 // As for `ubdiag_declare`.
 UBDIAG_API uint16_t ubdiag_resolve(const struct ubdiag_key_table *table, uint32_t key);
+
+// The id of the MemPoint key with these names. Look it up once and keep it.
+//
+// # Safety
+// Both are null or strings. They are copied, up to 63 bytes each.
+UBDIAG_API uint32_t ubdiag_mem_key(const char *category, const char *name);
+
+// Counts an object of `size` bytes as live. `address` only tells objects apart when their ages are measured.
+UBDIAG_API void ubdiag_mem_enter(uint32_t key, uint64_t size, size_t address);
+
+// Counts it as freed, on any thread. `size` is its last size.
+UBDIAG_API void ubdiag_mem_leave(uint32_t key, uint64_t size, size_t address);
+
+UBDIAG_API void ubdiag_mem_resize(uint32_t key, uint64_t old_size, uint64_t size, size_t address);
+
+// Publishes what the fields of one object of `size` bytes take, in place of the key's last snapshot.
+//
+// # Safety
+// `list` has `count` entries, of which the first 16 are kept. The names are null or strings.
+UBDIAG_API
+void ubdiag_mem_snapshot(uint32_t key,
+                         const char *type_name,
+                         uint64_t size,
+                         const struct ubdiag_mem_field *list,
+                         size_t count);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,4 +1,4 @@
-//! Timed sections (PerfPoints) for latency-critical programs.
+//! Timed sections (PerfPoints) and memory by object (MemPoints) for latency-critical programs.
 //!
 //! ```
 //! # fn lookup() -> Result<u32, ()> { Ok(7) }
@@ -8,10 +8,14 @@
 //! stage.end_with(&found);
 //! ```
 //!
-//! Nothing is recorded until `ubdiag start` has run or an agent is on the host. The SDK has no thread, signal handler
-//! or output, and never allocates from the heap. If it cannot record, the program runs on.
+//! No section is recorded until `ubdiag start` has run or an agent is on the host. The SDK has no thread, signal handler
+//! or output, and but for the heap sampler never allocates from the heap. If it cannot record, the program runs on.
 
+mod board;
+#[cfg(feature = "heap")]
+pub mod heap;
 mod level;
+mod mempoint;
 mod point;
 mod recorder;
 pub mod request;
@@ -24,11 +28,13 @@ pub mod tracing;
 pub mod layout;
 
 pub use level::Level;
+pub use mempoint::{Field, FieldKind, MemKey, Tracked};
 pub use point::{Guard, Peer, Point};
 
 /// What the C ABI and the ubdiag tools build on. Not covered by semantic versioning.
 #[doc(hidden)]
 pub mod raw {
+    pub use crate::mempoint::{count, fields};
     pub use crate::recorder::process::{
         Status, attach, detach, is_program_named, is_recording, name_program, register, register_peer, select_region,
         status,

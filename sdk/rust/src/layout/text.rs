@@ -35,6 +35,10 @@ impl<const N: usize> Text<N> {
         text
     }
 
+    pub fn padded(self) -> [u8; N] {
+        self.0
+    }
+
     pub fn as_c_str(&self) -> &CStr {
         CStr::from_bytes_until_nul(&self.0).unwrap_or_default()
     }

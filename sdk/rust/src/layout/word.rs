@@ -73,7 +73,22 @@ macro_rules! shared_record {
         const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())+ && align_of::<$name>() <= 64);
     };
 }
-pub(super) use shared_record;
+pub(crate) use shared_record;
+
+impl Word {
+    /// A reader's private copy of a board.
+    pub fn all(copy: &mut [u64]) -> &[Word] {
+        // SAFETY: the types have one layout, and the exclusive borrow permits the mutation that atomics allow.
+        unsafe { std::slice::from_raw_parts(copy.as_mut_ptr().cast(), copy.len()) }
+    }
+
+    /// Reads the start of `words` as a record, if it fits.
+    pub fn view<T: Shared>(words: &[Word]) -> Option<&T> {
+        const { assert!(align_of::<T>() <= 8) };
+        // SAFETY: size and alignment are checked, and `Shared` admits any bytes.
+        (size_of::<T>() <= size_of_val(words)).then(|| unsafe { &*words.as_ptr().cast() })
+    }
+}
 
 /// A reader's private copy of one unit of a segment.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

@@ -152,7 +152,7 @@ pub fn let_go(process: &mut Process) {
 #[cfg_attr(feature = "disabled", expect(dead_code, reason = "nothing is recorded"))]
 static WATCH_FORKS: extern "C" fn() = {
     extern "C" fn watch() {
-        os::after_fork(in_child);
+        os::around_fork(None, None, in_child);
     }
     watch
 };

@@ -24,23 +24,37 @@ pub fn uid() -> u32 {
 /// False if the thread may still run, or if the kernel will not say.
 pub fn has_exited(pid: u32, tid: u32) -> bool {
     // SAFETY: signal 0 is not delivered, and `errno` is this thread's.
+    keeping_errno(|| unsafe {
+        libc::syscall(libc::SYS_tgkill, pid, tid, 0) != 0 && *libc::__errno_location() == libc::ESRCH
+    })
+}
+
+pub fn keeping_errno<R>(work: impl FnOnce() -> R) -> R {
+    // SAFETY: `errno` is this thread's.
     unsafe {
-        let errno = libc::__errno_location();
-        let saved = *errno;
-        let exited = libc::syscall(libc::SYS_tgkill, pid, tid, 0) != 0 && *errno == libc::ESRCH;
+        let (errno, saved) = (libc::__errno_location(), *libc::__errno_location());
+        let result = work();
         *errno = saved;
-        exited
+        result
     }
+}
+
+fn with_environment<R>(name: &CStr, use_value: impl FnOnce(&CStr) -> R) -> R {
+    // SAFETY: the result is null or a string in the environment, which is not kept.
+    use_value(unsafe { secure_getenv(name.as_ptr()).as_ref().map_or(c"", |value| CStr::from_ptr(value)) })
 }
 
 /// `None` if `UBDIAG_SHM_PATH` is set to something that names no region.
 pub fn region_from_environment() -> Option<Region> {
-    // SAFETY: the result is null or a string in the environment, which is copied at once.
-    let value = unsafe { secure_getenv(c"UBDIAG_SHM_PATH".as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
-    match value {
-        Some(value) if !value.is_empty() => Region::parse(value.to_str().ok()?).ok(),
-        _ => Some(Region::default()),
-    }
+    with_environment(c"UBDIAG_SHM_PATH", |value| match value.is_empty() {
+        true => Some(Region::default()),
+        false => Region::parse(value.to_str().ok()?).ok(),
+    })
+}
+
+#[cfg(feature = "heap")]
+pub fn number_from_environment(name: &CStr) -> Option<u64> {
+    with_environment(name, |value| value.to_str().ok()?.trim().parse().ok())
 }
 
 /// The file name that the program was started by.
@@ -50,7 +64,9 @@ pub fn executable_name() -> Name {
     Name::new(path.unwrap_or_default().to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default())
 }
 
-pub fn after_fork(in_child: unsafe extern "C" fn()) {
-    // SAFETY: glibc forgets the handler when the object that holds it is unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+type Handler = unsafe extern "C" fn();
+
+pub fn around_fork(before: Option<Handler>, in_parent: Option<Handler>, in_child: Handler) {
+    // SAFETY: glibc forgets the handlers when the object that holds them is unloaded.
+    unsafe { libc::pthread_atfork(before, in_parent, Some(in_child)) };
 }

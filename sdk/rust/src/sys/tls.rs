@@ -5,7 +5,7 @@
 
 use std::arch::{asm, global_asm};
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr, AtomicU64};
 
 /// Atomic only because a signal handler may interrupt its own thread.
 #[repr(C)]
@@ -18,6 +18,13 @@ pub struct Local {
     pub is_busy: AtomicBool,
     /// The wall-clock second in which the thread last asked for a seat in vain.
     pub refused_in_second: AtomicI64,
+    /// Where the thread's MemPoint cells are, and whether it is changing one.
+    pub memory_lane: AtomicPtr<()>,
+    pub is_counting: AtomicBool,
+    /// The heap sampler's: whether it is running, the gap that is left, and its random numbers.
+    pub is_sampling: AtomicBool,
+    pub bytes_to_sample: AtomicU64,
+    pub random: AtomicU64,
 }
 
 // The version keeps two copies of the crate in one program apart.

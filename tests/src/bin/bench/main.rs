@@ -3,6 +3,7 @@
 mod agent;
 mod cluster;
 mod history;
+mod memory;
 mod requests;
 mod sdk;
 mod show;
@@ -12,11 +13,12 @@ use std::time::{Duration, Instant};
 
 use ubdiag_tests::Process;
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 8] = [
     ("sdk", sdk::run),
     ("show", show::run),
     ("agent", agent::run),
     ("requests", requests::run),
+    ("memory", memory::run),
     ("ingest", cluster::ingest),
     ("cluster", cluster::queries),
     ("history", history::run),

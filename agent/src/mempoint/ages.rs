@@ -1,0 +1,127 @@
+//! The ages of the objects that have entered since the attach, by MemPoint's USDT probes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use foldhash::HashMap;
+use object::read::elf::SectionHeader;
+use object::{Object, ObjectSection};
+use ubdiag_ebpf::{Event, Site, site};
+use ubdiag_protocol::report::Aged;
+
+use crate::probes::{Consumer, Maps, Options, Probe, Probes};
+use crate::process::Process;
+use crate::stacks::{AddressSpace, Binaries, Binary};
+
+const NT_STAPSDT: u32 = 3;
+const MOST_OBJECTS: usize = 1_800_000;
+/// A `nop` on x86-64 and on aarch64.
+const NOPS: [&[u8]; 2] = [&[0x90], &[0x1f, 0x20, 0x03, 0xd5]];
+
+pub struct Ages(Probes<Objects>);
+
+#[derive(Default)]
+struct Objects {
+    /// By key and address: when the first of those there entered, and how many there are.
+    live: HashMap<(u64, u64), (Instant, u64)>,
+    dropped: u64,
+}
+
+impl Ages {
+    /// `None` if the process has no MemPoint in it.
+    pub fn attach(process: &Arc<Process>, max_overhead: f64) -> Result<Option<Self>> {
+        let (mut binaries, mut space, mut probes) = (Binaries::default(), AddressSpace::default(), Vec::new());
+        space.update(process, &mut binaries, &process.maps()?, true);
+        for mapping in &space.mappings {
+            let binary = &binaries.list[mapping.binary as usize];
+            let is_here = |(address, _): &(u64, u8)| mapping.range.contains(&address.wrapping_add(mapping.bias));
+            probes.extend(points(binary).unwrap_or_default().into_iter().filter(is_here).map(|(address, kind)| {
+                Probe {
+                    binary: binary.clone(),
+                    address,
+                    bias: mapping.bias,
+                    site: Site { kind, is_stepped: 0 },
+                    has_return_probe: false,
+                }
+            }));
+        }
+        let options =
+            Options { ring_bytes: 4 << 20, sample_bytes: 1, always_samples: false, max_overhead: Some(max_overhead) };
+        (!probes.is_empty())
+            .then(|| Probes::attach(process, &probes, options, Objects::default()).map(Self))
+            .transpose()
+    }
+
+    pub fn detach(&mut self) {
+        self.0.detach();
+    }
+
+    /// An object whose leaving was missed would pass for a leak, so after any loss no age is given.
+    pub fn problem(&self) -> Option<String> {
+        let state = self.0.state();
+        let dropped = state.dropped + state.consumer.dropped;
+        state.end.clone().or_else(|| (dropped > 0).then(|| format!("{dropped} events were dropped")))
+    }
+
+    /// By key.
+    pub fn older_than(&self, age: Duration) -> Option<HashMap<u64, Aged>> {
+        self.problem().is_none().then(|| {
+            let (mut aged, now) = (HashMap::<u64, Aged>::default(), Instant::now());
+            for (&(key, _), &(entered, objects)) in
+                self.0.state().consumer.live.iter().filter(|(_, (entered, _))| now - *entered > age)
+            {
+                let aged = aged.entry(key).or_default();
+                *aged = Aged {
+                    objects: aged.objects + objects,
+                    max_age_ns: aged.max_age_ns.max((now - entered).as_nanos() as u64),
+                };
+            }
+            aged
+        })
+    }
+}
+
+impl Consumer for Objects {
+    fn take(&mut self, event: &Event, _: &[u8], _: &mut Maps) {
+        let (object, is_full) = ((u64::from(event.size as u32), event.address), self.live.len() >= MOST_OBJECTS);
+        match (event.site.kind, self.live.get_mut(&object)) {
+            (site::OBJECT_ENTER, Some((_, count))) => *count += 1,
+            (site::OBJECT_ENTER, None) if is_full => self.dropped += 1,
+            (site::OBJECT_ENTER, None) => drop(self.live.insert(object, (Instant::now(), 1))),
+            (site::OBJECT_LEAVE, Some((_, count @ 2..))) => *count -= 1,
+            (site::OBJECT_LEAVE, Some(_)) => drop(self.live.remove(&object)),
+            _ => {}
+        }
+    }
+}
+
+/// The addresses of `enter` and `leave`. A note holds three addresses, and then its provider, name and arguments.
+fn points(binary: &Binary) -> Option<Vec<(u64, u8)>> {
+    let (elf, mut points) = (binary.elf()?, Vec::new());
+    let mut notes =
+        elf.section_by_name(".note.stapsdt")?.elf_section_header().notes(elf.endian(), elf.data()).ok()??;
+    while let Ok(Some(note)) = notes.next() {
+        let Some((addresses, strings)) =
+            note.desc().split_at_checked(24).filter(|_| note.n_type(elf.endian()) == NT_STAPSDT)
+        else {
+            continue;
+        };
+        let [address, noted_base, _semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(addresses);
+        let base = elf.section_by_name(".stapsdt.base").map_or(noted_base, |section| section.address());
+        let address = address.wrapping_add(base).wrapping_sub(noted_base);
+        let kind = match Vec::from_iter(strings.split(|&byte| byte == 0))[..] {
+            [b"ob_mempoint", b"enter", ..] => site::OBJECT_ENTER,
+            [b"ob_mempoint", b"leave", ..] => site::OBJECT_LEAVE,
+            _ => continue,
+        };
+        // The linker leaves the notes of code that it has dropped.
+        points.extend(
+            binary
+                .code_from(address)
+                .filter(|code| NOPS.iter().any(|nop| code.starts_with(nop)))
+                .map(|_| (address, kind)),
+        );
+    }
+    Some(points)
+}

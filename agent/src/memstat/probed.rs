@@ -1,0 +1,180 @@
+//! Memstat by uprobes: any process, from the attach on.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use foldhash::HashMap;
+use ubdiag_ebpf::{Event, MOST_STACK_BYTES, STACK_PAGE_BITS, count, site, stack};
+use ubdiag_protocol::clock::wall_ns;
+use ubdiag_protocol::report::HeapSource;
+
+use super::ledger::{Booking, Entry, Ledger};
+use super::{Look, allocator};
+use crate::probes::{Consumer, Maps, Options, Probes};
+use crate::process::Process;
+use crate::stacks::{AddressSpace, Binaries, Binary, Cache, Place, Walk};
+
+const SAMPLE_BYTES: u32 = 16 << 10;
+/// Between two searches for code that was mapped without the dynamic linker.
+const SEARCH_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Probed {
+    pub probes: Probes<Tracker>,
+    pub is_go: bool,
+}
+
+pub struct Tracker {
+    process: Arc<Process>,
+    ledger: Ledger,
+    binaries: Binaries,
+    space: AddressSpace,
+    cache: Cache,
+    places: Vec<Place>,
+    /// What the kernel programs have been told, by page.
+    stack_tops: HashMap<u64, u64>,
+    unloads: u64,
+    searched_at: Instant,
+}
+
+impl Probed {
+    /// An observation with a budget is an agent's, and takes less of the node's memory too.
+    pub fn attach(process: &Arc<Process>, sample_bytes: Option<u32>, max_overhead: Option<f64>) -> Result<Self> {
+        let (mut binaries, mut space) = (Binaries::default(), AddressSpace::default());
+        space.update(process, &mut binaries, &process.maps()?, true);
+        let mut mapped = Vec::from_iter(
+            space.mappings.iter().map(|mapping| (binaries.list[mapping.binary as usize].clone(), mapping.bias)),
+        );
+        mapped.dedup_by_key(|(binary, bias)| (Arc::as_ptr(binary), *bias));
+        let inode = std::fs::metadata(process.path("exe")).ok().map(|metadata| metadata.ino());
+        let is_executable = |binary: &&Binary| {
+            binary
+                .contents
+                .as_ref()
+                .and_then(|contents| contents.file.metadata().ok())
+                .is_some_and(|metadata| Some(metadata.ino()) == inode)
+        };
+        let executable = mapped.iter().map(|(binary, _)| &**binary).find(is_executable);
+        let probes = allocator::probes(&mapped, executable)?;
+        let is_frugal = max_overhead.is_some_and(|share| share < 0.25);
+        let options = Options {
+            ring_bytes: if is_frugal { 16 << 20 } else { 128 << 20 },
+            sample_bytes: sample_bytes.unwrap_or(SAMPLE_BYTES),
+            always_samples: sample_bytes.is_some(),
+            max_overhead,
+        };
+        let tracker = Tracker {
+            process: process.clone(),
+            ledger: Ledger::new(if is_frugal { 1_800_000 } else { 14_000_000 }, options.sample_bytes),
+            binaries,
+            space,
+            cache: Cache::default(),
+            places: Vec::new(),
+            stack_tops: HashMap::default(),
+            unloads: 0,
+            searched_at: Instant::now() - SEARCH_PAUSE,
+        };
+        Ok(Self {
+            is_go: executable.is_some_and(allocator::is_go),
+            probes: Probes::attach(process, &probes, options, tracker)?,
+        })
+    }
+
+    pub fn look(&self) -> (Look, Vec<Arc<Binary>>, HeapSource) {
+        let mut state = self.probes.state();
+        let (mut look, ledger) = (state.consumer.ledger.look(), &state.consumer.ledger);
+        look.dropped += state.dropped;
+        let source = HeapSource::Probes {
+            spent_ns: state.spent_ns,
+            elapsed_ns: state.elapsed.as_nanos() as u64,
+            calls: ledger.calls,
+            unknown_frees: ledger.unknown_frees,
+        };
+        (look, state.consumer.binaries.list.clone(), source)
+    }
+}
+
+impl Consumer for Tracker {
+    fn take(&mut self, event: &Event, stack: &[u8], maps: &mut Maps) {
+        let (&Event { tid, address, size, .. }, kind, ip, sp) =
+            (event, event.site.kind, event.registers.ip, event.registers.sp);
+        match kind {
+            site::RETURN | site::NEW_RETURN => self.ledger.leave(tid, sp, kind == site::NEW_RETURN, address, size),
+            site::LIBRARIES => self.search(maps),
+            site::UNLOAD => self.unloads += 1,
+            site::EXEC => {}
+            _ if self.ledger.is_inner(tid, ip, sp) => self.learn_top(event, Walk::default(), maps),
+            site::FREE => self.ledger.free(tid, address),
+            _ => {
+                let booking = self.book(event, stack, maps);
+                self.ledger.enter(tid, Entry { kind, ip, sp, old_address: address, size }, booking);
+            }
+        }
+    }
+
+    fn note_gap(&mut self) {
+        self.ledger.forget_calls();
+    }
+}
+
+impl Tracker {
+    fn book(&mut self, event: &Event, stack: &[u8], maps: &mut Maps) -> Booking {
+        self.places.clear();
+        if event.stack == stack::PASSED_OVER {
+            return Booking::PassedOver;
+        } else if event.stack != stack::NONE {
+            let mut walk = self.space.unwind(&mut self.cache, event.registers, stack, &mut self.places);
+            if walk.is_lost && self.searched_at.elapsed() > SEARCH_PAUSE {
+                self.search(maps);
+                self.places.clear();
+                walk = self.space.unwind(&mut self.cache, event.registers, stack, &mut self.places);
+            }
+            self.learn_top(event, walk, maps);
+            // The allocator's own frame.
+            self.places.drain(..self.places.len().min(1));
+        }
+        let site = self.ledger.site(event.tid, &mut self.places, wall_ns);
+        if event.stack == stack::SAMPLED { Booking::Sampled(site) } else { Booking::Exact(site) }
+    }
+
+    /// Copying the stack is most of what an event costs, so later ones copy only as far as unwinding has ever read.
+    fn learn_top(&mut self, event: &Event, walk: Walk, maps: &mut Maps) {
+        if !matches!(event.stack, stack::TAKEN | stack::SAMPLED) {
+            return;
+        }
+        if self.stack_tops.len() >= 8192 {
+            self.stack_tops.clear();
+        }
+        let (sp, copied) = (event.registers.sp, u64::from(event.stack_bytes));
+        let known = self.stack_tops.get(&(sp >> STACK_PAGE_BITS)).copied();
+        // An outer call's stack is unwound from a little higher up, and it tells where the top is.
+        let outer = || self.stack_tops.get(&((sp >> STACK_PAGE_BITS) + 1)).copied().filter(|_| known.is_none());
+        let top = match walk {
+            Walk { top: 0, .. } => outer(),
+            _ if walk.is_cut_short
+                && copied <= MOST_STACK_BYTES - (1 << STACK_PAGE_BITS)
+                && known == Some(sp + copied)
+                || copied == 0 =>
+            {
+                Some(0)
+            }
+            Walk { is_whole: true, top, .. } => Some(top).max(known),
+            Walk { is_cut_short: true, .. } => Some(sp + copied).max(known),
+            Walk { top, .. } => Some((top + 4096).min(sp + copied)).max(known),
+        };
+        if let Some(top) = top.filter(|&top| Some(top) != known) {
+            self.stack_tops.insert(sp >> STACK_PAGE_BITS, top);
+            maps.set_stack_top(sp, top);
+        }
+    }
+
+    /// The mappings are read later than the event was made. If a library has been unloaded since, a new one may lie in
+    /// its place, and must not name its code.
+    fn search(&mut self, maps: &Maps) {
+        self.searched_at = Instant::now();
+        if let Some(listed) = self.process.read("maps").ok().filter(|listed| !listed.is_empty()) {
+            self.space.update(&self.process, &mut self.binaries, &listed, maps.count(count::CHANGES) == self.unloads);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What the probes cost their target, and the budget for that.
+//!
+//! The kernel programs time themselves. The traps that lead to them cost more, and vary twentyfold between machines and
+//! instructions, so they are timed once on functions of our own.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use rustix::time::{ClockId, clock_gettime};
+use ubdiag::layout::maps::Line;
+use ubdiag_ebpf::{Event, site};
+
+use super::kernel::Links;
+use crate::process::Process;
+
+const WINDOW: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub struct Traps {
+    emulated_ns: u64,
+    stepped_ns: u64,
+    return_ns: u64,
+}
+
+#[unsafe(naked)]
+extern "C" fn begins_with_a_jump() {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("jmp 2f", "2: ret");
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!("b 2f", "2: ret");
+}
+
+#[unsafe(naked)]
+extern "C" fn begins_with_a_comparison() {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("test rdi, rdi", "ret");
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!("cmp x0, 0", "ret");
+}
+
+impl Traps {
+    /// The programs ignore this process, so only the traps are timed.
+    pub fn measure(programs: &mut Ebpf, links: &mut Links) -> Result<Self> {
+        static MEASURED: Mutex<Option<Traps>> = Mutex::new(None);
+        let mut measured = MEASURED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(traps) = *measured {
+            return Ok(traps);
+        }
+        let maps = std::fs::read("/proc/self/maps")?;
+        let mut time_with = |name, function: extern "C" fn()| {
+            let address = function as usize as u64;
+            let line = Line::all(&maps).find(|line| line.range.contains(&address)).context("our code is not mapped")?;
+            links.attach(
+                programs,
+                name,
+                "/proc/self/exe".as_ref(),
+                address - line.range.start + line.offset,
+                std::process::id(),
+            )?;
+            anyhow::Ok(time(function))
+        };
+        let (emulated_ns, stepped_ns) =
+            (time_with("at_site", begins_with_a_jump)?, time_with("at_site", begins_with_a_comparison)?);
+        let return_ns = time_with("at_return", begins_with_a_jump)?.saturating_sub(emulated_ns);
+        Ok(*measured.insert(Self { emulated_ns, stepped_ns, return_ns }))
+    }
+}
+
+/// The median of several rounds, in this thread's CPU time.
+fn time(function: extern "C" fn()) -> u64 {
+    const CALLS: u64 = 32;
+    let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let mut rounds = [(); 7].map(|()| {
+        let began = now();
+        (0..CALLS).for_each(|_| std::hint::black_box(function)());
+        (now() - began).as_nanos() as u64 / CALLS
+    });
+    *rounds.select_nth_unstable(3).1
+}
+
+pub struct Meter {
+    process: Arc<Process>,
+    traps: Traps,
+    budget: Option<f64>,
+    /// When the window began, and the probes' and the target's time by then.
+    window: (Instant, u64, Option<Duration>),
+}
+
+impl Meter {
+    pub fn new(process: Arc<Process>, traps: Traps, budget: Option<f64>) -> Self {
+        Self { window: (Instant::now(), 0, process.cpu_time()), process, traps, budget }
+    }
+
+    pub fn cost_ns(&self, event: &Event) -> u64 {
+        let trap_ns = match event.site {
+            site if site.kind == site::RETURN => self.traps.return_ns,
+            site if site.is_stepped != 0 => self.traps.stepped_ns,
+            _ => self.traps.emulated_ns,
+        };
+        trap_ns + u64::from(event.spent_ns)
+    }
+
+    /// The budget is a share of each second, or of the target's CPU time in it if that is more. Returns why to stop.
+    pub fn check(&mut self, spent_ns: u64) -> Option<String> {
+        let (budget, (began, spent_before_ns, cpu_before)) = (self.budget?, self.window);
+        let (spent, elapsed) = (Duration::from_nanos(spent_ns - spent_before_ns), began.elapsed());
+        let cpu = || self.process.cpu_time().zip(cpu_before).map_or(Duration::ZERO, |(now, before)| now - before);
+        if spent.div_duration_f64(elapsed.max(WINDOW)) > budget && spent.div_duration_f64(cpu()) > budget {
+            let share = spent.div_duration_f64(elapsed.max(cpu())).min(1.0);
+            return Some(format!(
+                "the probes stopped early: they were taking {:.0}% of its time, and the overhead budget is {}%; to go on, raise --max-overhead",
+                share * 100.0,
+                (budget * 1e6).round() / 1e4,
+            ));
+        }
+        if elapsed >= WINDOW {
+            self.window = (Instant::now(), spent_ns, self.process.cpu_time());
+        }
+        None
+    }
+}

@@ -1,0 +1,172 @@
+//! The kernel's side of the probes, and what to tell the user when it refuses.
+
+use std::num::NonZeroU32;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::programs::uprobe::{UProbeLink, UProbeScope};
+use aya::programs::{RawTracePoint, UProbe};
+use aya::{Ebpf, EbpfLoader};
+use ubdiag_ebpf::{STACK_PAGE_BITS, Settings, Site, count};
+
+use super::Options;
+use super::cost::Traps;
+use crate::process::{Process, path_of};
+use crate::stacks::Binary;
+
+/// One instruction to probe.
+#[derive(Clone)]
+pub struct Probe {
+    pub binary: Arc<Binary>,
+    /// In the file's own terms.
+    pub address: u64,
+    pub bias: u64,
+    pub site: Site,
+    pub has_return_probe: bool,
+}
+
+pub struct Maps {
+    counts: Array<MapData, u64>,
+    stack_tops: HashMap<MapData, u64, u64>,
+    pub(super) has_executed: bool,
+}
+
+impl Maps {
+    pub fn count(&self, place: u32) -> u64 {
+        self.counts.get(&place, 0).unwrap_or(0)
+    }
+
+    pub(super) fn set_gate(&mut self, is_open: bool) -> Result<()> {
+        Ok(self.counts.set(count::GATE, u64::from(is_open), 0)?)
+    }
+
+    /// With 0, all of the stack that can be read is copied.
+    pub fn set_stack_top(&mut self, sp: u64, top: u64) {
+        let _ = self.stack_tops.insert(sp >> STACK_PAGE_BITS, top, 0);
+    }
+}
+
+pub struct Attached {
+    pub ring: RingBuf<MapData>,
+    pub maps: Maps,
+    _links: Links,
+    _programs: Ebpf,
+}
+
+/// Closing one waits for the kernel's readers. Closed together, they wait together.
+#[derive(Default)]
+pub struct Links(Vec<UProbeLink>);
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        std::thread::scope(|scope| {
+            self.0.drain(..).for_each(|link| drop(std::thread::Builder::new().spawn_scoped(scope, || drop(link))));
+        });
+    }
+}
+
+impl Links {
+    pub fn attach(&mut self, programs: &mut Ebpf, name: &str, path: &Path, offset: u64, tid: u32) -> Result<()> {
+        let program: &mut UProbe = programs.program_mut(name).context("no such program")?.try_into()?;
+        if program.fd().is_err() {
+            program.load()?;
+        }
+        let link = program.attach(offset, path, UProbeScope::OneProcess(NonZeroU32::new(tid).context("no thread")?))?;
+        self.0.push(program.take_link(link)?);
+        Ok(())
+    }
+}
+
+impl Attached {
+    /// The gate is closed.
+    pub fn new(process: &Process, probes: &[Probe], options: Options) -> Result<(Self, Traps)> {
+        ensure!(
+            Path::new("/sys/bus/event_source/devices/uprobe").exists(),
+            "this kernel has no uprobes (CONFIG_UPROBE_EVENTS), or /sys is not mounted; {WITHOUT_PROBES}"
+        );
+        if probes.iter().any(|probe| probe.has_return_probe) && return_probes_would_kill(process) {
+            bail!(
+                "this kernel's return probes kill a process that has a seccomp filter; upgrade to Linux 6.14, or {WITHOUT_PROBES}"
+            );
+        }
+        let namespace = std::fs::metadata(process.path("ns/pid")).map_err(|error| process.explain(&error))?;
+        let ring_bytes = u64::from(options.ring_bytes);
+        let settings = Settings {
+            // As the kernel numbers devices inside.
+            namespace_device: u64::from(rustix::fs::major(namespace.dev()) << 20 | rustix::fs::minor(namespace.dev())),
+            namespace_inode: namespace.ino(),
+            pid: process.inner_pid().context("the process has exited; look up its pid again")?,
+            sample_bytes: options.sample_bytes,
+            backlog_to_sample: if options.always_samples { 0 } else { ring_bytes * 3 / 8 },
+            backlog_to_skip: ring_bytes / 2,
+        };
+        Self::load(process, probes, settings, options.ring_bytes).map_err(|error| explain(&error, process))
+    }
+
+    fn load(process: &Process, probes: &[Probe], settings: Settings, ring_bytes: u32) -> Result<(Self, Traps)> {
+        // Before Linux 5.11, maps count as locked memory.
+        let unlimited = rustix::process::Rlimit { current: None, maximum: None };
+        let _ = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited);
+        let mut programs = EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
+            .map_max_entries("EVENTS", ring_bytes)
+            .load(ubdiag_ebpf::object())?;
+        let mut take = |name| programs.take_map(name).context("no such map");
+        let (ring, mut sites) = (take("EVENTS")?.try_into()?, HashMap::<_, u64, [u8; 2]>::try_from(take("SITES")?)?);
+        let maps = Maps {
+            counts: take("COUNTS")?.try_into()?,
+            stack_tops: take("STACK_TOPS")?.try_into()?,
+            has_executed: false,
+        };
+        let at_exec: &mut RawTracePoint = programs.program_mut("at_exec").context("no such program")?.try_into()?;
+        at_exec.load()?;
+        at_exec.attach("sched_process_exec")?;
+        let mut links = Links::default();
+        let traps = Traps::measure(&mut programs, &mut links)?;
+        for probe in probes {
+            sites.insert(probe.address.wrapping_add(probe.bias), bytemuck::cast::<_, [u8; 2]>(probe.site), 0)?;
+            let file = probe.binary.contents.as_ref().zip(probe.binary.offsets_from(probe.address));
+            let (contents, offsets) = file.context("an address is outside its file's code")?;
+            for name in ["at_site", "at_return"].into_iter().take(1 + usize::from(probe.has_return_probe)) {
+                links.attach(&mut programs, name, &path_of(&contents.file), offsets.start, process.tid)?;
+            }
+        }
+        Ok((Self { ring, maps, _links: links, _programs: programs }, traps))
+    }
+}
+
+const WITHOUT_PROBES: &str = "start the program under 'ubdiag run --heap', which needs no probes";
+
+/// From Linux 6.11 a return probe is a system call, and only later did filters let it through. A probe that tried it
+/// would be the harm, so this goes by the version.
+fn return_probes_would_kill(process: &Process) -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version =
+        Vec::from_iter(release.split(|letter: char| !letter.is_ascii_digit()).take(3).flat_map(str::parse::<u32>));
+    cfg!(target_arch = "x86_64")
+        && matches!(version[..], [6, 11, _] | [6, 12, ..14] | [6, 13, ..3])
+        && process.text("status").is_ok_and(|status| crate::process::value(&status, "Seccomp") != Some(0))
+}
+
+fn explain(error: &anyhow::Error, process: &Process) -> anyhow::Error {
+    let cause = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
+    let last_line = || error.root_cause().to_string().lines().last().unwrap_or_default().to_owned();
+    tracing::debug!("{error:#}");
+    match cause {
+        _ if !process.is_running() => anyhow!("the process has exited; look up its pid again"),
+        Some(libc::EPERM | libc::EACCES) => {
+            anyhow!("probes need CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN; run as root, or {WITHOUT_PROBES}")
+        }
+        Some(libc::ENOSYS | libc::EINVAL) => {
+            anyhow!(
+                "this kernel refuses the probes, which need Linux 5.8 with eBPF ({}); {WITHOUT_PROBES}",
+                last_line()
+            )
+        }
+        _ => anyhow!("cannot attach probes ({}); {WITHOUT_PROBES}", last_line()),
+    }
+}

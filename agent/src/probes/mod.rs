@@ -1,0 +1,146 @@
+//! Uprobes in one process: loading the kernel programs, attaching them, and reading their events on a thread.
+//!
+//! All is held by descriptors, so however this process ends, the kernel takes the probes out.
+
+mod cost;
+mod kernel;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use ubdiag_ebpf::{Event, count, site};
+
+use self::cost::Meter;
+use self::kernel::Attached;
+pub use self::kernel::{Maps, Probe};
+use crate::process::Process;
+
+const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+/// Between two looks at the budget and at whether to stop.
+const EVENTS_AT_ONCE: usize = 4096;
+
+pub trait Consumer: Send + 'static {
+    fn take(&mut self, event: &Event, stack: &[u8], maps: &mut Maps);
+    /// Events have been lost before the next one.
+    fn note_gap(&mut self) {}
+}
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub ring_bytes: u32,
+    pub sample_bytes: u32,
+    pub always_samples: bool,
+    pub max_overhead: Option<f64>,
+}
+
+pub struct State<C> {
+    pub consumer: C,
+    pub dropped: u64,
+    pub spent_ns: u64,
+    pub elapsed: Duration,
+    /// Why the probes came out by themselves.
+    pub end: Option<String>,
+}
+
+pub struct Probes<C> {
+    state: Arc<Mutex<State<C>>>,
+    is_stopping: Arc<AtomicBool>,
+    reader: Option<JoinHandle<()>>,
+}
+
+impl<C: Consumer> Probes<C> {
+    pub fn attach(process: &Arc<Process>, probes: &[Probe], options: Options, consumer: C) -> Result<Self> {
+        ensure!(process.pid() != std::process::id(), "ubdiag cannot probe itself; run another ubdiag for that");
+        let (attached, traps) = Attached::new(process, probes, options)?;
+        let state =
+            Arc::new(Mutex::new(State { consumer, dropped: 0, spent_ns: 0, elapsed: Duration::ZERO, end: None }));
+        let is_stopping = Arc::new(AtomicBool::new(false));
+        let meter = Meter::new(process.clone(), traps, options.max_overhead);
+        let mut reader = Reader { attached, meter, state: state.clone(), began: Instant::now() };
+        let (stop, (opened, is_open)) = (is_stopping.clone(), std::sync::mpsc::channel());
+        let reader = std::thread::Builder::new().name("probes".into()).spawn(move || {
+            // If it falls behind, stacks are sampled and then events are lost. It takes little time in all.
+            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -15);
+            let _ = opened.send(reader.attached.maps.set_gate(true));
+            reader.run(&stop);
+        })?;
+        let probes = Self { state, is_stopping, reader: Some(reader) };
+        is_open.recv()??;
+        Ok(probes)
+    }
+}
+
+impl<C> Probes<C> {
+    pub fn state(&self) -> MutexGuard<'_, State<C>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns once all events have been taken and the probes are out.
+    pub fn detach(&mut self) {
+        self.is_stopping.store(true, Relaxed);
+        if self.reader.take().is_some_and(|reader| reader.join().is_err()) {
+            self.state().end = Some("reading the probes failed, so the figures are incomplete".into());
+        }
+    }
+}
+
+impl<C> Drop for Probes<C> {
+    fn drop(&mut self) {
+        self.detach();
+    }
+}
+
+struct Reader<C> {
+    attached: Attached,
+    meter: Meter,
+    state: Arc<Mutex<State<C>>>,
+    began: Instant,
+}
+
+impl<C: Consumer> Reader<C> {
+    fn run(mut self, is_stopping: &AtomicBool) {
+        while !is_stopping.load(Relaxed) {
+            match self.read(true) {
+                None => break,
+                Some(EVENTS_AT_ONCE) => {}
+                Some(_) => {
+                    let _ = rustix::event::poll(&mut [PollFd::new(&self.attached.ring, PollFlags::IN)], Some(&POLL));
+                }
+            }
+        }
+        // All probes fall silent at once. Were those of `free` to come out first, the last blocks would look leaked.
+        let _ = self.attached.maps.set_gate(false);
+        while self.read(false) == Some(EVENTS_AT_ONCE) {}
+    }
+
+    /// How many events it took, or `None` if the observation is over.
+    fn read(&mut self, is_open: bool) -> Option<usize> {
+        let (Attached { ring, maps, .. }, mut taken) = (&mut self.attached, 0);
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        while taken < EVENTS_AT_ONCE
+            && !maps.has_executed
+            && let Some(record) = ring.next()
+        {
+            let (event, stack) = record.split_at(size_of::<Event>());
+            let event: Event = bytemuck::pod_read_unaligned(event);
+            maps.has_executed = event.site.kind == site::EXEC;
+            state.spent_ns += self.meter.cost_ns(&event);
+            state.consumer.take(&event, &stack[..stack.len().min(event.stack_bytes as usize)], maps);
+            taken += 1;
+        }
+        let dropped = maps.count(count::DROPPED);
+        if std::mem::replace(&mut state.dropped, dropped) != dropped {
+            state.consumer.note_gap();
+        }
+        if is_open {
+            state.elapsed = self.began.elapsed();
+            state.end =
+                if maps.has_executed { Some(crate::jobs::EXECUTED.into()) } else { self.meter.check(state.spent_ns) };
+        }
+        (!is_open || state.end.is_none()).then_some(taken)
+    }
+}

@@ -1,0 +1,47 @@
+//! The limit on memory that a process will meet first.
+
+use std::path::{Path, PathBuf};
+
+use ubdiag_protocol::vitals::Ceiling;
+
+use super::{Process, value};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// The process's group for `controller` and those above it, in either version of cgroups.
+pub fn groups(process: &Process, controller: &str) -> Vec<PathBuf> {
+    let listed = process.text("cgroup").unwrap_or_default();
+    let lines = || listed.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+    let own = lines().find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
+    let Some((controllers, path)) = own.or_else(|| lines().find(|(controllers, _)| controllers.is_empty())) else {
+        return Vec::new();
+    };
+    let ancestors = Path::new(path).ancestors().filter(|_| !path.starts_with(".."));
+    ancestors.map(|group| Path::new(ROOT).join(controllers).join(group)).collect()
+}
+
+pub fn of_host() -> Option<Ceiling> {
+    let memory = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let bytes = |key| value::<u64>(&memory, key).map(|kib| kib << 10);
+    Some(Ceiling { limit_bytes: bytes("MemTotal")?, free_bytes: bytes("MemAvailable")?, is_of_cgroup: false })
+}
+
+pub fn of(process: &Process, host: Option<Ceiling>) -> Option<Ceiling> {
+    groups(process, "memory")
+        .iter()
+        .filter_map(|group| of_group(group))
+        .chain(host)
+        .min_by_key(|ceiling| ceiling.free_bytes)
+}
+
+fn of_group(group: &Path) -> Option<Ceiling> {
+    let read = |names: &[&str]| names.iter().find_map(|name| std::fs::read_to_string(group.join(name)).ok());
+    let number = |names: &[&str]| read(names)?.trim().parse::<u64>().ok();
+    // Version 1 writes "no limit" as a huge number.
+    let limit_bytes = number(&["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < 1 << 62)?;
+    let (used, details) = (number(&["memory.current", "memory.usage_in_bytes"])?, read(&["memory.stat"])?);
+    // The page cache gives way before anything is killed.
+    let cached = |key: &str| value(&details, &format!("total_{key}")).or_else(|| value(&details, key)).unwrap_or(0_u64);
+    let held = used.saturating_sub(cached("active_file") + cached("inactive_file"));
+    Some(Ceiling { limit_bytes, free_bytes: limit_bytes.saturating_sub(held), is_of_cgroup: true })
+}

@@ -1,0 +1,57 @@
+//! Finding the processes to observe.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use anyhow::Result;
+use ubdiag_protocol::report::{Globs, Targets};
+
+use super::{Process, numbered_entries, program_names};
+use crate::perfpoint::{Region, programs_by_inode};
+
+/// The holder of each exclusive `flock` on a file system without a device, by its minor number and the inode.
+///
+/// The SDK locks its segments and boards, so this one file lists all its users, containers' too, by our pids.
+pub fn lock_holders() -> HashMap<(u32, u64), u32> {
+    let parse = |line: &str| {
+        let [_, "FLOCK", _, "WRITE", pid, file, ..] = Vec::from_iter(line.split_whitespace())[..] else { return None };
+        let (minor, inode) = file.strip_prefix("00:")?.split_once(':')?;
+        Some(((u32::from_str_radix(minor, 16).ok()?, inode.parse().ok()?), pid.parse().ok().filter(|&pid| pid > 0)?))
+    };
+    std::fs::read_to_string("/proc/locks").unwrap_or_default().lines().filter_map(parse).collect()
+}
+
+/// The processes that record PerfPoints, with the names that reports give their programs.
+pub fn named_by_sdk(region: &Region, holders: &HashMap<(u32, u64), u32>) -> BTreeMap<u32, String> {
+    let named = programs_by_inode(region, |file| holders.contains_key(file));
+    named.into_iter().map(|(file, program)| (holders[&file], program)).collect()
+}
+
+/// Every process but this one, with the names that `--program` may match.
+pub fn all(named_by_sdk: &BTreeMap<u32, String>) -> Vec<(u32, Vec<String>)> {
+    let others = numbered_entries(Path::new("/proc")).into_iter().filter(|&pid| pid != std::process::id());
+    others.map(|pid| (pid, named_by_sdk.get(&pid).cloned().into_iter().chain(program_names(pid)).collect())).collect()
+}
+
+pub fn matching<'a>(all: &'a [(u32, Vec<String>)], globs: &'a Globs) -> impl Iterator<Item = u32> + 'a {
+    all.iter().filter(|(_, names)| names.iter().any(|name| globs.matches(name))).map(|&(pid, _)| pid)
+}
+
+pub fn open(pid: u32, named_by_sdk: &BTreeMap<u32, String>) -> Result<Process> {
+    let mut process = Process::open(pid)?;
+    named_by_sdk.get(&process.pid()).into_iter().for_each(|program| program.clone_into(&mut process.name.program));
+    Ok(process)
+}
+
+/// A pid that cannot be opened is an error. A program that exits just now is left out.
+pub fn targets(targets: &Targets, region: &Region, watched: &[u32]) -> Result<Vec<Process>> {
+    let has_segments = !programs_by_inode(region, |_| true).is_empty();
+    // Reading the locks takes the kernel tens of milliseconds.
+    let named = if has_segments { named_by_sdk(region, &lock_holders()) } else { BTreeMap::new() };
+    let open_all = |pids: &[u32]| pids.iter().flat_map(|&pid| open(pid, &named)).collect();
+    Ok(match targets {
+        Targets::Pid(pid) => vec![open(*pid, &named)?],
+        Targets::Programs(globs) => open_all(&Vec::from_iter(matching(&all(&named), globs))),
+        Targets::Watched => open_all(watched),
+    })
+}

@@ -1,0 +1,134 @@
+//! The options of the commands that observe running processes.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args};
+use ubdiag_protocol::report::{Apart, Globs, Grouping, Targets};
+
+use super::cluster::{NodeFilter, Window};
+use super::local::Settings;
+use super::{Format, OperatorFile, values};
+use crate::export::Destination;
+use crate::render::memory::{Measures, Order};
+
+/// What every observer takes, wherever it runs.
+#[derive(Args)]
+pub struct Common {
+    /// The process
+    #[arg(long, value_name = "N", value_parser = values::pid, allow_negative_numbers = true, group = "target")]
+    pub pid: Option<u32>,
+    /// The processes whose program matches one of these; * and ? are wildcards
+    #[arg(long, value_name = "GLOB,...", group = "target")]
+    pub program: Option<Globs>,
+    /// Stop after this long, such as 10s
+    #[arg(long, value_parser = values::duration)]
+    pub duration: Option<Duration>,
+    /// Take the probes out once they cost more of the target's time [default: 5% from another host, else none]
+    #[arg(long, value_name = "PERCENT", value_parser = values::share)]
+    pub max_overhead: Option<f64>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+impl Common {
+    pub fn targets(&self) -> Targets {
+        self.pid.map(Targets::Pid).or(self.program.clone().map(Targets::Programs)).unwrap_or(Targets::Watched)
+    }
+}
+
+/// On this host, or on one node.
+#[derive(Args)]
+pub struct OneHost {
+    /// Milliseconds between reports
+    #[arg(long, value_name = "MS", default_value = "1000", value_parser = values::interval, allow_negative_numbers = true)]
+    pub interval: Duration,
+    /// Run on this node of the cluster, through its agent
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    #[command(flatten)]
+    pub operator: OperatorFile,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+/// UbDiag's three observers accept one another's options.
+#[derive(Args)]
+#[command(group = ArgGroup::new("target").required(true))]
+pub struct Observer {
+    #[command(flatten)]
+    pub common: Common,
+    #[command(flatten)]
+    pub host: OneHost,
+    #[command(flatten)]
+    pub memory: Memory,
+    /// UbDiag needs it. The allocator is found in the process's own mappings
+    #[arg(long = "libc-path", hide = true)]
+    _libc_path: Option<PathBuf>,
+}
+
+/// Without --duration: what the agents collect anyway. With it: an observation on each node.
+#[derive(Args)]
+#[command(group = ArgGroup::new("target"))]
+pub struct Across {
+    #[command(flatten)]
+    pub common: Common,
+    /// Rows of their own for each node or process
+    #[arg(long, value_name = "node|process", value_parser = values::apart)]
+    pub by: Option<Apart>,
+    #[command(flatten)]
+    pub nodes: NodeFilter,
+    #[command(flatten)]
+    pub window: Window,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+pub struct Memory {
+    /// Only rows whose CallStack or Category.Key matches one of these
+    #[arg(long, value_name = "GLOB,...")]
+    pub filter: Option<Globs>,
+    /// Order by current, peak, total, allocs, frees, leaked, min_size, max_size, avg_size, first_seen or frame
+    #[arg(short, long, value_name = "KEY[:asc|:desc],...")]
+    pub sort: Option<Order>,
+    /// The number of rows [default: 20, and all in JSON]
+    #[arg(long, value_name = "N", value_parser = values::count, allow_negative_numbers = true)]
+    pub top: Option<usize>,
+    /// Exact sizes
+    #[arg(long)]
+    pub bytes: bool,
+    /// These columns: those of --sort but frame, and churn, churn_rate and alloc_rate
+    #[arg(long, value_name = "COLUMN,...")]
+    pub show: Option<Measures>,
+    /// memstat: also print each row's stacks
+    #[arg(short, long)]
+    pub detail: bool,
+    /// memstat: what a row stands for [default: tid+frame, and frame in the cluster]
+    #[arg(long, value_name = "tid+frame|frame|raw", value_parser = values::grouping)]
+    pub group_by: Option<Grouping>,
+    /// memstat: go by whole stacks, with the standard library's frames
+    #[arg(long)]
+    pub no_filter: bool,
+    /// memstat: make the probes take about one stack in this many bytes from the start, such as 64KiB
+    #[arg(long, value_name = "SIZE", value_parser = values::sample_bytes)]
+    pub sample_bytes: Option<u32>,
+    /// memstat: at the end, write the stacks as pprof (.pb.gz), a flame graph (.svg), .folded or .callgrind
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<Destination>,
+    /// mempoint: list the objects that live for longer than this [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub leak_age: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Sample the heap from the start, for memstat and the agent
+    #[arg(long, required = true)]
+    pub heap: bool,
+    /// The mean gap between samples. With 1 every block is counted, at microseconds each [default: 512KiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::sample_bytes)]
+    pub sample_bytes: Option<u32>,
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}

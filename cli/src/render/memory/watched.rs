@@ -1,0 +1,49 @@
+//! The part of `cluster node` on the processes that its agent watches.
+
+use serde_json::{Value, json};
+use ubdiag_protocol::report::WatchedRow;
+use ubdiag_protocol::vitals::HolderName;
+
+use super::growth::{NO_SITES, label, stack};
+use crate::render::{Column, Page, Table, units};
+
+fn holders(process: &WatchedRow, wants_keys: bool) -> impl Iterator<Item = (&HolderName, u64)> {
+    let all = process.holders.iter().map(|(name, bytes)| (&**name, *bytes));
+    all.filter(move |(name, _)| matches!(name, HolderName::Key(_)) == wants_keys)
+}
+
+pub fn add_to(page: Page, processes: &[WatchedRow]) -> Page {
+    let columns =
+        [Column::number("PID", 0), Column::text("Program", 0), Column::number("Memory", 0), Column::text("Holder", 0)];
+    let mut table = Table::new(columns);
+    for process in processes {
+        let mut push = |bytes: Option<u64>, holder| {
+            table.push([
+                process.pid.to_string(),
+                process.program.clone(),
+                bytes.map_or("N/A".into(), units::bytes),
+                holder,
+            ])
+        };
+        push(Some(process.levels.resident_bytes), "RSS".into());
+        for (wants_keys, kind, absent) in
+            [(true, "key", "no keys: it has no MemPoint".into()), (false, "site", format!("no heap sites: {NO_SITES}"))]
+        {
+            holders(process, wants_keys).for_each(|(name, bytes)| push(Some(bytes), format!("{kind} {}", label(name))));
+            holders(process, wants_keys).next().is_none().then(|| push(None, absent));
+        }
+    }
+    if processes.is_empty() { page.line("Memory: no process is watched").line("") } else { page.table(table) }
+}
+
+pub fn json(processes: &[WatchedRow]) -> Value {
+    let describe = |process: &WatchedRow| {
+        let keys = holders(process, true).map(|(name, bytes)| json!({ "key": label(name), "current": bytes }));
+        let sites = holders(process, false)
+            .map(|(name, bytes)| json!({ "frame": label(name), "stack": stack(name), "current": bytes }));
+        let [keys, sites] =
+            [Vec::from_iter(keys), Vec::from_iter(sites)].map(|list| Some(list).filter(|list| !list.is_empty()));
+        json!({ "pid": process.pid, "program": process.program, "rss": process.levels.resident_bytes, "keys": keys, "sites": sites })
+    };
+    processes.iter().map(describe).collect()
+}

@@ -1,0 +1,108 @@
+//! Passing the steps of a job on to nodes, and merging what they find.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use ubdiag_protocol::message::{Answer, NodeRequest, Response};
+use ubdiag_protocol::report::{Coverage, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step};
+
+use super::Coordinator;
+use crate::control::Caller;
+
+const NODES_AT_ONCE: usize = 512;
+/// Rows are merged after this many answers, so that a large cluster's do not pile up.
+const ANSWERS_BETWEEN_MERGES: u32 = 64;
+const MOST_NOTES: usize = 10;
+
+impl Coordinator {
+    pub(super) async fn observe(&self, caller: &Caller, nodes: Nodes, job: JobId, step: Step) -> Answer {
+        if let Step::Start(observation) = &step {
+            let place = match &nodes {
+                Nodes::One(name) => format!("{name:?}"),
+                Nodes::In(scope) => format!(
+                    "the nodes {:?} with the labels {:?}",
+                    Vec::<String>::from(scope.nodes.clone()),
+                    scope.labels
+                ),
+            };
+            let (command, budget) = (observation.subject.command(), observation.max_overhead);
+            tracing::info!(target: "audit", "{}: {command} of {} on {place}, with the overhead budget {budget:?}", caller.name, observation.targets);
+        }
+        match nodes {
+            Nodes::One(name) => {
+                self.node_row(&name)?;
+                self.observe_on(&name, job, &step).await.map(Response::Observed)
+            }
+            Nodes::In(scope) => Ok(Response::ObservedNodes(self.observe_in(&scope, job, &step).await)),
+        }
+    }
+
+    async fn observe_on(&self, name: &str, job: JobId, step: &Step) -> Result<Observed, String> {
+        // Naming stacks may mean reading gigabytes of debug information.
+        let patience = Duration::from_secs(match step {
+            Step::Renew => 4,
+            Step::Standing(_) | Step::Start(_) => 30,
+            Step::Look(_) | Step::Finish(_) => 90,
+        });
+        let Response::Observed(mut observed) =
+            self.ask_node(name, &NodeRequest::Observe { job, step: step.clone() }, patience).await?
+        else {
+            return Err(format!("the node {name} answered another question"));
+        };
+        // An agent speaks only for its own name.
+        observed.rename(|process| name.clone_into(&mut process.node));
+        Ok(observed)
+    }
+
+    async fn observe_in(&self, scope: &Scope, job: JobId, step: &Step) -> ObservedNodes {
+        let names = self.names_in(scope);
+        let (mut observed, mut coverage) =
+            (Observed::default(), Coverage { expected: names.len() as u32, ..Coverage::default() });
+        let ask = |name: String| async move { (self.observe_on(&name, job, step).await, name) };
+        let mut answers = futures_util::stream::iter(names).map(ask).buffer_unordered(NODES_AT_ONCE);
+        while let Some((answer, name)) = answers.next().await {
+            match answer {
+                Ok(own) => {
+                    coverage.reporting += 1;
+                    observed.absorb(own);
+                    if coverage.reporting % ANSWERS_BETWEEN_MERGES == 0 {
+                        tokio::task::block_in_place(|| observed.combine(step.apart()));
+                    }
+                }
+                Err(error) => {
+                    coverage.missing.push(name);
+                    coverage.notes.extend(Some(error).filter(|_| coverage.notes.len() < MOST_NOTES));
+                }
+            }
+        }
+        tokio::task::block_in_place(|| observed.combine(step.apart()));
+        coverage.missing.sort();
+        coverage
+            .notes
+            .extend((coverage.expected == 0).then(|| "no node matches; 'ubdiag cluster nodes' lists them".into()));
+        ObservedNodes { observed, coverage }
+    }
+
+    fn names_in(&self, scope: &Scope) -> Vec<String> {
+        let members = self.nodes.members(&self.state.borrow()).into_iter().map(|member| member.node);
+        members.filter(|node| scope.admits(&node.name, &node.labels)).map(|node| node.name.clone()).collect()
+    }
+
+    pub(super) fn rules(&self, coverage: Coverage) -> RulesReport {
+        let (nodes, names) = (self.vitals.nodes(), self.names_in(&Scope::last(0)));
+        let statuses = |programs: &str| {
+            let reporting = names.iter().filter(|name| coverage.missing.binary_search(name).is_err());
+            let of_node = |name: &String| {
+                nodes
+                    .get(name)?
+                    .rules
+                    .iter()
+                    .find(|status| status.programs == programs)
+                    .map(|status| (name.clone(), status.clone()))
+            };
+            reporting.filter_map(of_node).collect()
+        };
+        let rules = self.state.borrow().rules.iter().map(|rule| (rule.clone(), statuses(&rule.programs))).collect();
+        RulesReport { coverage, rules }
+    }
+}

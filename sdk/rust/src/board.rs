@@ -1,0 +1,51 @@
+//! Writing a board.
+
+use crate::layout::board::{Head, Header, Kind, MAGIC, MOST_BYTES, Subject, UNIT};
+use crate::layout::text::Name;
+use crate::layout::{Shared, Word};
+use crate::sys::arena::Arena;
+use crate::sys::os;
+
+pub struct Board {
+    pub arena: Arena,
+    pub header: &'static Header,
+    subject: Subject,
+}
+
+impl Board {
+    pub fn new(subject: Subject) -> Option<Self> {
+        let mut arena = Arena::private(MOST_BYTES).ok()?;
+        let header: &Header = Word::view(arena.allocate(size_of::<Header>())?.1)?;
+        header.magic.set(MAGIC);
+        Name::new(os::region_from_environment().unwrap_or_default().name().as_bytes()).store(&header.region);
+        let mut board = Self { arena, header, subject };
+        board.publish();
+        Some(board)
+    }
+
+    /// Gives a new process, or a forked child, a file of its own.
+    pub fn publish(&mut self) {
+        self.arena.publish(self.subject.file_name());
+        self.publish_length();
+    }
+
+    /// Appends a record that `fill` completes. It is also given `extra_words` after the record.
+    pub fn append<T: Shared>(
+        &mut self,
+        kind: Kind,
+        owner: u32,
+        extra_words: usize,
+        fill: impl FnOnce(&T, &[Word]),
+    ) -> Option<(u32, &'static T)> {
+        let (unit, words) = self.arena.allocate(size_of::<T>() + 8 * extra_words)?;
+        let record = Word::view(words)?;
+        words[0].set(Head::new(kind, size_of_val(words) / UNIT, owner).0);
+        fill(record, &words[size_of::<T>() / 8..]);
+        self.publish_length();
+        Some((unit, record))
+    }
+
+    pub fn publish_length(&self) {
+        self.header.used_units.publish((self.arena.used() / UNIT) as u64);
+    }
+}
