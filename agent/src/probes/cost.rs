@@ -57,7 +57,7 @@ impl Traps {
                 programs,
                 name,
                 "/proc/self/exe".as_ref(),
-                address - line.range.start + line.offset,
+                (address - line.range.start + line.offset, 0),
                 std::process::id(),
             )?;
             anyhow::Ok(time(function))

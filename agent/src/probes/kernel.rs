@@ -52,31 +52,36 @@ impl Maps {
 pub struct Attached {
     pub ring: RingBuf<MapData>,
     pub maps: Maps,
-    _links: Links,
+    pub links: Links,
     _programs: Ebpf,
 }
 
-/// Closing one waits for the kernel's readers. Closed together, they wait together.
+/// Each with the address that it probes.
 #[derive(Default)]
-pub struct Links(Vec<UProbeLink>);
-
-impl Drop for Links {
-    fn drop(&mut self) {
-        std::thread::scope(|scope| {
-            self.0.drain(..).for_each(|link| drop(std::thread::Builder::new().spawn_scoped(scope, || drop(link))));
-        });
-    }
-}
+pub struct Links(Vec<(u64, UProbeLink)>);
 
 impl Links {
-    pub fn attach(&mut self, programs: &mut Ebpf, name: &str, path: &Path, offset: u64, tid: u32) -> Result<()> {
+    pub fn attach(
+        &mut self,
+        programs: &mut Ebpf,
+        name: &str,
+        path: &Path,
+        (offset, address): (u64, u64),
+        tid: u32,
+    ) -> Result<()> {
         let program: &mut UProbe = programs.program_mut(name).context("no such program")?.try_into()?;
         if program.fd().is_err() {
             program.load()?;
         }
         let link = program.attach(offset, path, UProbeScope::OneProcess(NonZeroU32::new(tid).context("no thread")?))?;
-        self.0.push(program.take_link(link)?);
+        self.0.push((address, program.take_link(link)?));
         Ok(())
+    }
+
+    /// The kernel takes them out one at a time, each in some 50 ms, and until then each still costs its trap.
+    pub fn close_busiest_first(&mut self, hits: impl Fn(u64) -> u64) {
+        self.0.sort_by_key(|&(address, _)| std::cmp::Reverse(hits(address)));
+        self.0.clear();
     }
 }
 
@@ -128,14 +133,15 @@ impl Attached {
         let mut links = Links::default();
         let traps = Traps::measure(&mut programs, &mut links)?;
         for probe in probes {
-            sites.insert(probe.address.wrapping_add(probe.bias), bytemuck::cast::<_, [u8; 2]>(probe.site), 0)?;
+            let address = probe.address.wrapping_add(probe.bias);
+            sites.insert(address, bytemuck::cast::<_, [u8; 2]>(probe.site), 0)?;
             let file = probe.binary.contents.as_ref().zip(probe.binary.offsets_from(probe.address));
             let (contents, offsets) = file.context("an address is outside its file's code")?;
             for name in ["at_site", "at_return"].into_iter().take(1 + usize::from(probe.has_return_probe)) {
-                links.attach(&mut programs, name, &path_of(&contents.file), offsets.start, process.tid)?;
+                links.attach(&mut programs, name, &path_of(&contents.file), (offsets.start, address), process.tid)?;
             }
         }
-        Ok((Self { ring, maps, _links: links, _programs: programs }, traps))
+        Ok((Self { ring, maps, links, _programs: programs }, traps))
     }
 }
 

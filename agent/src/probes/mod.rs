@@ -6,8 +6,8 @@ mod cost;
 mod kernel;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -49,7 +49,8 @@ pub struct State<C> {
 pub struct Probes<C> {
     state: Arc<Mutex<State<C>>>,
     is_stopping: Arc<AtomicBool>,
-    reader: Option<JoinHandle<()>>,
+    /// The reader says when it has begun, and when it has taken the last event.
+    progress: Receiver<Result<()>>,
 }
 
 impl<C: Consumer> Probes<C> {
@@ -60,16 +61,19 @@ impl<C: Consumer> Probes<C> {
             Arc::new(Mutex::new(State { consumer, dropped: 0, spent_ns: 0, elapsed: Duration::ZERO, end: None }));
         let is_stopping = Arc::new(AtomicBool::new(false));
         let meter = Meter::new(process.clone(), traps, options.max_overhead);
-        let mut reader = Reader { attached, meter, state: state.clone(), began: Instant::now() };
-        let (stop, (opened, is_open)) = (is_stopping.clone(), std::sync::mpsc::channel());
-        let reader = std::thread::Builder::new().name("probes".into()).spawn(move || {
+        let mut reader =
+            Reader { attached, meter, state: state.clone(), began: Instant::now(), hits: Default::default() };
+        let (stop, (reading, progress)) = (is_stopping.clone(), mpsc::channel());
+        std::thread::Builder::new().name("probes".into()).spawn(move || {
             // If it falls behind, stacks are sampled and then events are lost. It takes little time in all.
             let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -15);
-            let _ = opened.send(reader.attached.maps.set_gate(true));
+            let _ = reading.send(reader.attached.maps.set_gate(true));
             reader.run(&stop);
+            let _ = reading.send(Ok(()));
+            reader.attached.links.close_busiest_first(|address| reader.hits.get(&address).copied().unwrap_or(0));
         })?;
-        let probes = Self { state, is_stopping, reader: Some(reader) };
-        is_open.recv()??;
+        let probes = Self { state, is_stopping, progress };
+        probes.progress.recv()??;
         Ok(probes)
     }
 }
@@ -79,10 +83,9 @@ impl<C> Probes<C> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns once all events have been taken and the probes are out.
+    /// Returns once all events have been taken. The probes are out within a second of that.
     pub fn detach(&mut self) {
-        self.is_stopping.store(true, Relaxed);
-        if self.reader.take().is_some_and(|reader| reader.join().is_err()) {
+        if !self.is_stopping.swap(true, Relaxed) && self.progress.recv().is_err() {
             self.state().end = Some("reading the probes failed, so the figures are incomplete".into());
         }
     }
@@ -99,10 +102,12 @@ struct Reader<C> {
     meter: Meter,
     state: Arc<Mutex<State<C>>>,
     began: Instant,
+    /// By address.
+    hits: foldhash::HashMap<u64, u64>,
 }
 
 impl<C: Consumer> Reader<C> {
-    fn run(mut self, is_stopping: &AtomicBool) {
+    fn run(&mut self, is_stopping: &AtomicBool) {
         while !is_stopping.load(Relaxed) {
             match self.read(true) {
                 None => break,
@@ -130,6 +135,9 @@ impl<C: Consumer> Reader<C> {
             maps.has_executed = event.site.kind == site::EXEC;
             state.spent_ns += self.meter.cost_ns(&event);
             state.consumer.take(&event, &stack[..stack.len().min(event.stack_bytes as usize)], maps);
+            if event.site.kind != site::RETURN {
+                *self.hits.entry(event.registers.ip).or_default() += 1;
+            }
             taken += 1;
         }
         let dropped = maps.count(count::DROPPED);

@@ -58,7 +58,10 @@ fn cmake_targets_have_what_users_scripts_look_for() {
     std::fs::write(host.path("CMakeLists.txt"), lists).unwrap();
     cmake(&host, &host.path(""));
     let library = stage::prefix().canonicalize().unwrap().join("lib/libubdiag.so.3");
-    let expected = format!("SHARED_LIBRARY\n{}\nUBDIAG_ENABLE_PERCENTILE;UBDIAG_ENABLE_PERFLOG\n", library.display());
+    let expected = format!(
+        "SHARED_LIBRARY\n{}\nUBDIAG_ENABLE_PERCENTILE;UBDIAG_ENABLE_PERFLOG;UBDIAG_ENABLE_MEMPOINT;UBDIAG_ENABLE_OB_MEMORY;UBDIAG_ENABLE_OB_CACHE\n",
+        library.display()
+    );
     assert_eq!(std::fs::read_to_string(host.path("build/found")).unwrap(), expected);
     assert!(!host.shell("readelf -d build/counter").success().contains("ubdiag"));
     host.shell("echo a | build/counter").success();
