@@ -6,12 +6,13 @@ set -euo pipefail
 common=(make:make g++:g++ cmake:cmake)
 case $1 in
 test) needs=("${common[@]}" clang++:clang pkg-config:pkg-config ip:iproute2 nft:nftables nm:binutils
-    unshare:util-linux mount:mount faketime:faketime musl-gcc:musl-tools go:golang-go heaptrack:heaptrack
+    unshare:util-linux mount:mount faketime:faketime perf:linux-perf
+    musl-gcc:musl-tools go:golang-go heaptrack:heaptrack
     redis-server:redis-server sqlite3:sqlite3 /usr/bin/python3:python3 bpftrace:bpftrace callgrind_annotate:valgrind
     /usr/include/jemalloc/jemalloc.h:libjemalloc-dev /usr/include/gperftools/tcmalloc.h:libgoogle-perftools-dev) ;;
 lint) needs=(clang-format:clang-format shellcheck:shellcheck) ;;
 bench) needs=("${common[@]}" /usr/include/prometheus/histogram.h:prometheus-cpp-dev prometheus:prometheus python3:python3
-    heaptrack:heaptrack bpftrace:bpftrace redis-server:redis-server) ;;
+    heaptrack:heaptrack bpftrace:bpftrace redis-server:redis-server perf:linux-perf sqlite3:sqlite3) ;;
 *) echo "usage: $0 test|lint|bench" >&2 && exit 1 ;;
 esac
 

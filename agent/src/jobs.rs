@@ -8,10 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ubdiag_protocol::report::{DEFAULT_MAX_OVERHEAD, Findings, JOB_LEASE, JobId, Observation, Observed, Step, Subject};
 
+use crate::cachestat::Cachestat;
 use crate::mempoint::MemPoint;
 use crate::memstat::Memstat;
 use crate::perfpoint::Region;
 use crate::process::{Process, find};
+use crate::profile::Profiler;
+use crate::timeline::TimelineObserver;
 
 pub(crate) const EXECUTED: &str = "it has executed another program; attach again to follow that";
 const TICK: Duration = Duration::from_millis(100);
@@ -33,10 +36,14 @@ pub(crate) trait Observer {
     fn report(&mut self, subject: &Subject, notes: &mut Vec<String>) -> Result<Findings>;
 }
 
-fn observer(process: &Arc<Process>, observation: &Observation) -> Result<Box<dyn Observer>> {
+fn observer(process: &Arc<Process>, observation: &Observation, region: &Region) -> Result<Box<dyn Observer>> {
     Ok(match &observation.subject {
         Subject::Heap(request) => Box::new(Memstat::start(process, request, observation.max_overhead)?),
         Subject::Keys(request) => Box::new(MemPoint::start(process, request, observation.max_overhead)?),
+        Subject::Counters(request) => Box::new(Cachestat::start(process, &request.levels, &observation.targets)?),
+        Subject::Profile(request) => Box::new(Profiler::start(process, request, observation, region)?),
+        Subject::Timeline(request) => Box::new(TimelineObserver::start(process, request, observation, region)?),
+        Subject::Events => bail!("listing the events is no job"),
     })
 }
 
@@ -55,6 +62,10 @@ pub(crate) fn observe(
         }
         Err(error) => Observed { failures: vec![(name(), format!("{error:#}"))], ..Observed::default() },
     }
+}
+
+pub fn list_events() -> Observed {
+    Observed { findings: Some(Findings::Events(crate::perf::events::list())), processes: 1, ..Observed::default() }
 }
 
 struct Target {
@@ -88,10 +99,10 @@ impl Job {
             processes.len()
         );
         ubdiag_protocol::files::raise_descriptor_limit();
-        let (orders, incoming) = mpsc::channel();
+        let ((orders, incoming), region) = (mpsc::channel(), *region);
         std::thread::Builder::new()
             .name("job".into())
-            .spawn(move || Work::start(observation, processes).run(&incoming))?;
+            .spawn(move || Work::start(observation, processes, &region).run(&incoming))?;
         let job = Self(orders);
         job.ask(Step::Renew).map(|started| (job, started))
     }
@@ -103,10 +114,10 @@ impl Job {
 }
 
 impl Work {
-    fn start(observation: Observation, processes: Vec<Process>) -> Self {
+    fn start(observation: Observation, processes: Vec<Process>, region: &Region) -> Self {
         let (mut targets, mut failures) = (Vec::new(), Observed::default());
         for process in processes.into_iter().map(Arc::new) {
-            match observer(&process, &observation) {
+            match observer(&process, &observation, region) {
                 Ok(observer) => targets.push(Target { process, observer, is_attached: true, end: None }),
                 Err(error) => failures.failures.push((process.name.clone(), format!("{error:#}"))),
             }

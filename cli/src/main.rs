@@ -15,7 +15,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{Command, Parsed};
+use observe::cachestat::Cachestat;
 use observe::memory::{MemPoint, Memstat};
+use observe::profile::{EventList, Profile, Timeline};
 
 fn main() -> ExitCode {
     let outcome = match args::parse(std::env::args_os().skip(1).collect()) {
@@ -52,12 +54,28 @@ fn run(command: Command) -> Result<()> {
         Command::Watch(options) => local::watch(&options),
         Command::History(options) => local::history(&options),
         Command::Memstat(options) => {
-            observe::on_one_host(&options.common, &options.host, &mut Memstat::new(&options.memory))
+            observe::on_one_host(&options.common, &options.host, &[], &mut Memstat::new(&options.memory))
         }
         Command::Mempoint(options) => {
-            observe::on_one_host(&options.common, &options.host, &mut MemPoint::new(&options.memory))
+            observe::on_one_host(&options.common, &options.host, &[], &mut MemPoint::new(&options.memory))
         }
-        Command::Run(options) => observe::run(&options),
+        Command::Cachestat(options) => {
+            observe::on_one_host(&options.common, &options.host, &[], &mut Cachestat::new(&options.caches))
+        }
+        Command::Profile(options) if options.list_events => {
+            observe::on_one_host(&options.common, &options.host, &[], &mut EventList)
+        }
+        Command::Profile(options) => observe::on_one_host(
+            &options.common,
+            &options.host,
+            &options.launch.command,
+            &mut Profile::new(&options.sampling),
+        ),
+        Command::Timeline(options) => {
+            observe::on_one_host(&options.common, &options.host, &options.launch.command, &mut Timeline(&options.waits))
+        }
+        Command::Launch { command } => observe::launch::when_released(&command),
+        Command::Run(options) => observe::launch::run(&options),
         Command::Cluster(options) => cluster::run(options),
         Command::Agent(options) => daemons::agent(options),
         Command::Coordinator(options) => daemons::coordinator(options),

@@ -11,7 +11,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use ubdiag_protocol::files::{self, Format};
-use ubdiag_protocol::report::{WatchedRow, Window};
+use ubdiag_protocol::report::{Counters, WatchedRow, Window};
 use ubdiag_protocol::vitals::{
     Ceiling, HolderName, Levels, MOST_HOLDERS, MOST_PROCESSES, MOST_RULES, ProcessVitals, RuleStatus, Vitals,
 };
@@ -63,6 +63,7 @@ pub struct Sample {
     pub second: u64,
     pub levels: Levels,
     pub holders: Box<[(u32, u64)]>,
+    counters: Option<Counters>,
 }
 
 impl Store {
@@ -98,12 +99,13 @@ impl Store {
         self.0.lock().nodes.clone()
     }
 
-    pub fn watched(&self, name: &str) -> Vec<WatchedRow> {
+    pub fn watched(&self, name: &str, window: Window) -> Vec<WatchedRow> {
         let node = self.0.lock().nodes.get(name).cloned().unwrap_or_default();
         let row = |track: &Track| WatchedRow {
             pid: track.pid,
             program: track.program.clone(),
             levels: track.last().levels,
+            counters: track.counters(window),
             holders: track
                 .last()
                 .holders
@@ -173,16 +175,25 @@ impl Track {
         &self.samples[place(window.from)..place(window.to).max(place(window.from))]
     }
 
+    /// From the first sample in the window to the last, without the stretches in which the counting began anew.
+    pub fn counters(&self, window: Window) -> Option<Counters> {
+        let all = Vec::from_iter(self.within(window).iter().filter_map(|sample| sample.counters.as_ref()));
+        let runs = all.chunk_by(|a, b| a.elapsed_ns <= b.elapsed_ns && a.levels.len() == b.levels.len());
+        let changes = runs.map(|run| run[run.len() - 1].since(run[0])).filter(|change| change.elapsed_ns > 0);
+        changes.reduce(|earlier, later| later.then(&earlier))
+    }
+
     fn add(&mut self, mut process: ProcessVitals, now: u64, contents: &mut Contents) {
         process.program.truncate(process.program.floor_char_boundary(255));
         process.holders.truncate(MOST_HOLDERS);
+        let counters = process.counters.filter(|counters| counters.levels.len() <= 8);
         (self.program, self.ceiling, self.has_exited) = (process.program, process.ceiling, false);
         let holders: Box<[_]> = process.holders.iter().map(|holder| (holder.id, holder.bytes)).collect();
         self.names.retain(|known, _| holders.iter().any(|(id, _)| id == known));
         self.names
             .extend(process.holders.into_iter().filter_map(|holder| Some((holder.id, contents.share(holder.name?)?))));
         self.samples.retain(|sample| sample.second < now && sample.second + KEPT_SECONDS > now);
-        self.samples.push(Sample { second: now, levels: process.levels, holders });
+        self.samples.push(Sample { second: now, levels: process.levels, holders, counters });
         let is_dense = |three: &[Sample]| (three[2].second - three[0].second) * THINNING <= now - three[2].second;
         if let Some(place) = self.samples.windows(3).position(is_dense) {
             self.samples.remove(place + 1);

@@ -31,6 +31,18 @@ pub mod site {
     /// The USDT probes of MemPoint: `(key, size, address)`.
     pub const OBJECT_ENTER: u8 = 13;
     pub const OBJECT_LEAVE: u8 = 14;
+    /// Of the scheduler: the current thread is the task at `address`; it blocks; it wakes that task.
+    pub const TASK: u8 = 15;
+    pub const BLOCK: u8 = 16;
+    pub const WAKE: u8 = 17;
+}
+
+/// What a CPU is doing when it wakes a thread.
+pub mod context {
+    pub const THREAD: u8 = 0;
+    pub const TIMER: u8 = 1;
+    pub const INTERRUPT: u8 = 2;
+    pub const SOFT_INTERRUPT: u8 = 3;
 }
 
 /// A value of the `SITES` map, whose keys are addresses in the target.
@@ -60,14 +72,19 @@ pub struct Event {
     pub site: Site,
     /// One of [`stack`]'s constants.
     pub stack: u16,
-    /// In the target's pid namespace.
+    /// In the pid namespace of the settings.
     pub tid: u32,
+    pub pid: u32,
+    /// One of [`context`]'s constants.
+    pub context: u16,
+    /// The low bits of `count::DROPPED`, which show where in the ring events are missing.
+    pub dropped: u16,
     pub stack_bytes: u32,
     /// The time that the program took.
     pub spent_ns: u32,
     pub registers: Registers,
     pub address: u64,
-    /// At a return: the block that `posix_memalign` stored. At a MemPoint: the key.
+    /// At a return: the block that `posix_memalign` stored. At a MemPoint: the key. Of the scheduler: the time.
     pub size: u64,
 }
 
@@ -89,10 +106,12 @@ pub const STACK_PAGE_BITS: u32 = 12;
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Settings {
-    /// The target's pid namespace, and its pid there.
+    /// A pid namespace, or 0 for the first, and the target's pid there. With pid 0 all but `own_pid` are targets.
     pub namespace_device: u64,
     pub namespace_inode: u64,
     pub pid: u32,
+    pub own_pid: u32,
+    pub reads_task_registers: u32,
     pub sample_bytes: u32,
     /// With this many bytes waiting in the ring, stacks are sampled.
     pub backlog_to_sample: u64,
@@ -106,6 +125,7 @@ pub mod count {
     pub const DROPPED: u32 = 0;
     /// Calls of `dlclose` and `exec` so far, whether or not their events have been read.
     pub const CHANGES: u32 = 1;
-    /// While it is 0 the programs report nothing, so that all probes begin and end at one moment.
+    /// While it is 0 the uprobes report nothing, so that they all begin and end at one moment.
     pub const GATE: u32 = 2;
+    pub const UNCOUNTED_SYSCALLS: u32 = 3;
 }

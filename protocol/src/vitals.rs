@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::report::Globs;
+use crate::report::{Counters, Globs};
 
 pub const INTERVAL_SECONDS: u64 = 2;
 /// On one node.
@@ -31,6 +31,8 @@ pub struct ProcessVitals {
     pub program: String,
     pub levels: Levels,
     pub ceiling: Option<Ceiling>,
+    /// They begin anew when the agent does.
+    pub counters: Option<Counters>,
     /// The largest and the fastest growing.
     pub holders: Vec<Holder>,
 }

@@ -10,9 +10,17 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+// musl-gcc has no kernel headers.
+#ifdef __GLIBC__
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#endif
 
 static struct entry {
     const char* site;
@@ -220,6 +228,22 @@ static void run_child(bool stays) {
     }
 }
 
+// No fork handler runs in it.
+static void free_in_raw_child(void) {
+    const long child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+    if (child == 0) free(kept[0].address), _exit(0);
+    waitpid((pid_t)child, NULL, 0);
+}
+
+static void forbid_opening(void) {
+#ifdef __GLIBC__
+    struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_openat, 0, 1),
+                                  BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
+    const struct sock_fprog filter = {4, rules};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) abort();
+#endif
+}
+
 static void use_plugin(const char* path) {
     void* const plugin = dlopen(path, RTLD_NOW);
     void (*allocate)(void) = NULL;
@@ -249,6 +273,8 @@ static void obey(const char* command, char* argument, char** words) {
     ON("ledger") print_ledger();
     ON("fork") run_child(false);
     ON("become_child") run_child(true);
+    ON("raw_fork") free_in_raw_child();
+    ON("sandbox") forbid_opening();
     ON("exec") execv(words[0], words);
     ON("plugin") use_plugin(argument);
     else abort();

@@ -142,6 +142,7 @@ int main() {
         if (command == "hold") Hold(count, Key::BUFFER, 4096);
         if (command == "hostile") Hold(1, Key::HOSTILE, 1), Hold(1, static_cast<Key>(99), 2);
         if (command == "release") held.erase(held.begin(), held.begin() + static_cast<ptrdiff_t>(count));
+        if (command == "renew") held.back() = MemPoint::TrackBuffer(Key::HOSTILE, nullptr, 1);
         if (command == "moves") Moves();
         if (command == "containers") answer = std::to_string(Containers());
         if (command == "fields") Fields();

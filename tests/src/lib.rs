@@ -1,5 +1,7 @@
 //! The harness of the end-to-end tests and the benchmarks: real processes, on test hosts where root allows.
 
+pub mod busy;
+pub mod cgroup;
 pub mod cluster;
 pub mod heap;
 pub mod host;

@@ -64,7 +64,7 @@ impl Buffer {
                     fetched.blind_ns.push((0, *at_ns));
                     return fetched;
                 }
-                let Stage { end_ns, duration_ns, slot, outcome } = stages[place];
+                let Stage { end_ns, duration_ns, slot, outcome, .. } = stages[place];
                 let source = *sources.entry((Arc::as_ptr(names), slot)).or_insert_with(|| {
                     fetched.sources.push((names.series[usize::from(slot)].clone(), names.pid));
                     fetched.sources.len() as u32 - 1

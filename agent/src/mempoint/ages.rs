@@ -1,5 +1,6 @@
 //! The ages of the objects that have entered since the attach, by MemPoint's USDT probes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,8 +24,9 @@ pub struct Ages(Probes<Objects>);
 
 #[derive(Default)]
 struct Objects {
-    /// By key and address: when the first of those there entered, and how many there are.
-    live: HashMap<(u64, u64), (Instant, u64)>,
+    /// By key, address and order of entry. Of several at one address the oldest is taken to leave, so none seems too old.
+    live: BTreeMap<(u64, u64, u64), Instant>,
+    entered: u64,
     dropped: u64,
 }
 
@@ -68,12 +70,12 @@ impl Ages {
     pub fn older_than(&self, age: Duration) -> Option<HashMap<u64, Aged>> {
         self.problem().is_none().then(|| {
             let (mut aged, now) = (HashMap::<u64, Aged>::default(), Instant::now());
-            for (&(key, _), &(entered, objects)) in
-                self.0.state().consumer.live.iter().filter(|(_, (entered, _))| now - *entered > age)
+            for (&(key, ..), &entered) in
+                self.0.state().consumer.live.iter().filter(|&(_, &entered)| now - entered > age)
             {
                 let aged = aged.entry(key).or_default();
                 *aged = Aged {
-                    objects: aged.objects + objects,
+                    objects: aged.objects + 1,
                     max_age_ns: aged.max_age_ns.max((now - entered).as_nanos() as u64),
                 };
             }
@@ -84,13 +86,18 @@ impl Ages {
 
 impl Consumer for Objects {
     fn take(&mut self, event: &Event, _: &[u8], _: &mut Maps) {
-        let (object, is_full) = ((u64::from(event.size as u32), event.address), self.live.len() >= MOST_OBJECTS);
-        match (event.site.kind, self.live.get_mut(&object)) {
-            (site::OBJECT_ENTER, Some((_, count))) => *count += 1,
-            (site::OBJECT_ENTER, None) if is_full => self.dropped += 1,
-            (site::OBJECT_ENTER, None) => drop(self.live.insert(object, (Instant::now(), 1))),
-            (site::OBJECT_LEAVE, Some((_, count @ 2..))) => *count -= 1,
-            (site::OBJECT_LEAVE, Some(_)) => drop(self.live.remove(&object)),
+        let (key, address) = (u64::from(event.size as u32), event.address);
+        match event.site.kind {
+            site::OBJECT_ENTER if self.live.len() >= MOST_OBJECTS => self.dropped += 1,
+            site::OBJECT_ENTER => {
+                self.entered += 1;
+                self.live.insert((key, address, self.entered), Instant::now());
+            }
+            site::OBJECT_LEAVE => {
+                let oldest =
+                    self.live.range((key, address, 0)..=(key, address, u64::MAX)).next().map(|(&object, _)| object);
+                oldest.and_then(|oldest| self.live.remove(&oldest));
+            }
             _ => {}
         }
     }

@@ -100,6 +100,7 @@ impl Observer for MemPoint {
         if self.boards.is_empty() {
             self.search();
         }
+        notes.extend(self.boards.is_empty().then(|| "it has no MemPoint, or has not used one yet".into()));
         let problem = match &self.ages {
             _ if self.boards.len() > 1 && self.ages.is_some() => {
                 Some("it has several copies of the SDK; link the shared library".into())

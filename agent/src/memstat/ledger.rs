@@ -3,6 +3,7 @@
 //! A free is reported before it happens and an allocation after, so the events of one address come in their true order.
 //! Calls are paired with their returns by the stack pointer, which also survives exceptions and fibers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -48,8 +49,8 @@ struct Call {
     booking: Booking,
     /// It is out of the table meanwhile, since its address may be another thread's before `realloc` returns.
     old: Option<Block>,
-    /// What a call inside this one has returned, and so has been counted.
-    inner_address: u64,
+    /// The block that a call inside this one has returned, and so has been counted. This one may put a header in it.
+    inner: Range<u64>,
 }
 
 #[derive(Default)]
@@ -122,7 +123,7 @@ impl Ledger {
         thread.calls.retain(|outer| {
             outer.entry.kind == site::NEW && (1..ALLOCATOR_STACK_BYTES).contains(&outer.entry.sp.wrapping_sub(entry.sp))
         });
-        thread.calls.push(Call { entry, booking, old, inner_address: 0 });
+        thread.calls.push(Call { entry, booking, old, inner: 0..0 });
         thread.last_freed = 0;
     }
 
@@ -134,13 +135,13 @@ impl Ledger {
         else {
             return;
         };
-        let Some(Call { entry, booking, old, inner_address }) = calls.drain(place..).next() else { return };
+        let Some(Call { entry, booking, old, inner }) = calls.drain(place..).next() else { return };
         let address = match entry.kind {
             site::POSIX_MEMALIGN if result as u32 == 0 => stored,
             site::POSIX_MEMALIGN => 0,
             _ => result,
         };
-        calls.iter_mut().for_each(|outer| outer.inner_address = address);
+        calls.iter_mut().for_each(|outer| outer.inner = address..address.saturating_add(entry.size.max(1)));
         self.calls += 1;
         let has_failed = address == 0 && entry.size != 0;
         match old {
@@ -148,7 +149,7 @@ impl Ledger {
             Some(old) => self.count(old, false),
             None => self.unknown_frees += u64::from(entry.old_address != 0 && !has_failed),
         }
-        if address != 0 && address != inner_address {
+        if address != 0 && !inner.contains(&address) {
             self.allocate(address, Block { size: entry.size, booking });
         }
     }

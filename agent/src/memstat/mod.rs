@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ubdiag::layout::board;
 use ubdiag_protocol::report::{
     Findings, Frames, HeapProcess, HeapReport, HeapRequest, HeapSource, Subject, Threads, Usage,
@@ -75,6 +75,8 @@ pub struct Memstat {
     outer_tids: HashMap<u32, u32>,
     mappings: Mappings,
     mappings_due: Instant,
+    has_missed_changes: bool,
+    is_detached: bool,
 }
 
 impl Memstat {
@@ -104,6 +106,8 @@ impl Memstat {
             outer_tids: process.outer_tids(),
             mappings: Mappings::default(),
             mappings_due: Instant::now(),
+            has_missed_changes: false,
+            is_detached: false,
         }
     }
 
@@ -128,6 +132,7 @@ impl Memstat {
             self.rows.add_site(site.tid, self.namer.stack(&binaries, &site.stack), &mut self.namer.frames);
         }
         self.rows.replay(&look);
+        self.has_missed_changes |= look.has_gap;
         look.changes = Vec::new();
         self.last = (look, Some(source));
         Ok(())
@@ -180,6 +185,7 @@ impl Observer for Memstat {
     }
 
     fn detach(&mut self) {
+        self.is_detached = true;
         self.read_mappings();
         if let Source::Probes { probed, .. } = &mut self.source {
             probed.probes.detach();
@@ -200,13 +206,14 @@ impl Observer for Memstat {
             (!self.mappings.is_empty()).then(|| self.mappings.explain(&look.places, totals.current, at_attach));
         if let Source::Probes { probed, at_attach } = &self.source {
             notes.extend(probed.is_go.then(|| "it is a Go program: only what its C code allocates is counted".into()));
-            let private = |mappings: &Mappings| mappings.explain(&[], 0, Some(mappings)).unexplained;
-            let growth = private(&self.mappings).saturating_sub(private(at_attach));
+            let growth = self.mappings.growth_since(at_attach);
             if matches!(source, HeapSource::Probes { calls: 0, .. }) && growth >= UNFOLLOWED_BYTES {
-                bail!(
+                let problem = format!(
                     "its memory grew by {} MiB with no call of malloc, so it has an allocator that cannot be followed; count that one with MemPoint",
                     growth >> 20
                 );
+                ensure!(!self.is_detached, problem);
+                notes.push(problem);
             }
         }
         report.processes.push(HeapProcess {
@@ -215,6 +222,7 @@ impl Observer for Memstat {
             totals,
             doubt,
             dropped: look.dropped,
+            peaks_may_be_low: self.has_missed_changes,
             resident,
         });
         Ok(Findings::Heap(report))

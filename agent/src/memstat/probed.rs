@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use foldhash::HashMap;
-use ubdiag_ebpf::{Event, MOST_STACK_BYTES, STACK_PAGE_BITS, count, site, stack};
+use ubdiag_ebpf::{Event, count, site, stack};
 use ubdiag_protocol::clock::wall_ns;
 use ubdiag_protocol::report::HeapSource;
 
@@ -14,7 +13,7 @@ use super::ledger::{Booking, Entry, Ledger};
 use super::{Look, allocator};
 use crate::probes::{Consumer, Maps, Options, Probes};
 use crate::process::Process;
-use crate::stacks::{AddressSpace, Binaries, Binary, Cache, Place, Walk};
+use crate::stacks::{AddressSpace, Binaries, Binary, Cache, Place};
 
 const SAMPLE_BYTES: u32 = 16 << 10;
 /// Between two searches for code that was mapped without the dynamic linker.
@@ -32,14 +31,12 @@ pub struct Tracker {
     space: AddressSpace,
     cache: Cache,
     places: Vec<Place>,
-    /// What the kernel programs have been told, by page.
-    stack_tops: HashMap<u64, u64>,
     unloads: u64,
     searched_at: Instant,
 }
 
 impl Probed {
-    /// An observation with a budget is an agent's, and takes less of the node's memory too.
+    /// An observation with a small budget, or one of many, takes less of the node's memory too.
     pub fn attach(process: &Arc<Process>, sample_bytes: Option<u32>, max_overhead: Option<f64>) -> Result<Self> {
         let (mut binaries, mut space) = (Binaries::default(), AddressSpace::default());
         space.update(process, &mut binaries, &process.maps()?, true);
@@ -57,7 +54,7 @@ impl Probed {
         };
         let executable = mapped.iter().map(|(binary, _)| &**binary).find(is_executable);
         let probes = allocator::probes(&mapped, executable)?;
-        let is_frugal = max_overhead.is_some_and(|share| share < 0.25);
+        let is_frugal = max_overhead.is_some_and(|share| share < 0.25) || crate::probes::attached() >= 2;
         let options = Options {
             ring_bytes: if is_frugal { 16 << 20 } else { 128 << 20 },
             sample_bytes: sample_bytes.unwrap_or(SAMPLE_BYTES),
@@ -71,7 +68,6 @@ impl Probed {
             space,
             cache: Cache::default(),
             places: Vec::new(),
-            stack_tops: HashMap::default(),
             unloads: 0,
             searched_at: Instant::now() - SEARCH_PAUSE,
         };
@@ -104,7 +100,8 @@ impl Consumer for Tracker {
             site::LIBRARIES => self.search(maps),
             site::UNLOAD => self.unloads += 1,
             site::EXEC => {}
-            _ if self.ledger.is_inner(tid, ip, sp) => self.learn_top(event, Walk::default(), maps),
+            _ if self.ledger.is_inner(tid, ip, sp) && event.stack_bytes > 0 => maps.learn_top(event, None),
+            _ if self.ledger.is_inner(tid, ip, sp) => {}
             site::FREE => self.ledger.free(tid, address),
             _ => {
                 let booking = self.book(event, stack, maps);
@@ -130,43 +127,12 @@ impl Tracker {
                 self.places.clear();
                 walk = self.space.unwind(&mut self.cache, event.registers, stack, &mut self.places);
             }
-            self.learn_top(event, walk, maps);
+            maps.learn_top(event, Some(walk));
             // The allocator's own frame.
             self.places.drain(..self.places.len().min(1));
         }
         let site = self.ledger.site(event.tid, &mut self.places, wall_ns);
         if event.stack == stack::SAMPLED { Booking::Sampled(site) } else { Booking::Exact(site) }
-    }
-
-    /// Copying the stack is most of what an event costs, so later ones copy only as far as unwinding has ever read.
-    fn learn_top(&mut self, event: &Event, walk: Walk, maps: &mut Maps) {
-        if !matches!(event.stack, stack::TAKEN | stack::SAMPLED) {
-            return;
-        }
-        if self.stack_tops.len() >= 8192 {
-            self.stack_tops.clear();
-        }
-        let (sp, copied) = (event.registers.sp, u64::from(event.stack_bytes));
-        let known = self.stack_tops.get(&(sp >> STACK_PAGE_BITS)).copied();
-        // An outer call's stack is unwound from a little higher up, and it tells where the top is.
-        let outer = || self.stack_tops.get(&((sp >> STACK_PAGE_BITS) + 1)).copied().filter(|_| known.is_none());
-        let top = match walk {
-            Walk { top: 0, .. } => outer(),
-            _ if walk.is_cut_short
-                && copied <= MOST_STACK_BYTES - (1 << STACK_PAGE_BITS)
-                && known == Some(sp + copied)
-                || copied == 0 =>
-            {
-                Some(0)
-            }
-            Walk { is_whole: true, top, .. } => Some(top).max(known),
-            Walk { is_cut_short: true, .. } => Some(sp + copied).max(known),
-            Walk { top, .. } => Some((top + 4096).min(sp + copied)).max(known),
-        };
-        if let Some(top) = top.filter(|&top| Some(top) != known) {
-            self.stack_tops.insert(sp >> STACK_PAGE_BITS, top);
-            maps.set_stack_top(sp, top);
-        }
     }
 
     /// The mappings are read later than the event was made. If a library has been unloaded since, a new one may lie in

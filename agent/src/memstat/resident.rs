@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use ubdiag::layout::maps::Line;
+use crate::process::maps::Line;
 use ubdiag_protocol::report::Resident;
 
 /// The most that lies inaccessible below a thread's stack.
@@ -49,6 +49,18 @@ impl Mappings {
             }
         }
         Self(mappings)
+    }
+
+    /// The private memory that is resident beyond what `earlier` had mapped. Filling an old block adds none.
+    pub fn growth_since(&self, earlier: &Self) -> u64 {
+        let private = |mappings: &Self| {
+            let all = mappings.0.iter().filter(|(_, kind, _)| matches!(kind, Kind::Anonymous | Kind::Break));
+            all.fold([0; 2], |[mapped, resident], (range, _, bytes)| {
+                [mapped + range.end - range.start, resident + bytes]
+            })
+        };
+        let (now, before) = (private(self), private(earlier));
+        now[0].saturating_sub(before[0]).min(now[1].saturating_sub(before[1]))
     }
 
     pub fn is_empty(&self) -> bool {

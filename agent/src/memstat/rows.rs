@@ -57,13 +57,13 @@ fn is_allocator(frame: &Frame) -> bool {
 
 /// Code that allocates on behalf of its caller. Inlined templates may have no qualified name, but they have a file.
 fn is_library(frame: &Frame) -> bool {
-    const PREFIXES: [&str; 7] =
-        ["std::", "__gnu_cxx::", "alloc::", "core::", "hashbrown::", "UbDiag::TrackedAllocator", "allocator_api2::"];
+    const OF_CPP: &[&str] = &["std::", "__gnu_cxx::", "UbDiag::TrackedAllocator"];
+    const OF_RUST: &[&str] = &["std::", "alloc::", "core::", "hashbrown::", "allocator_api2::"];
     let name = frame.function.trim_start_matches(['<', '&']);
     // As in `<T as alloc::slice::ConvertVec>::to_vec`.
     let name = name.split_once(" as ").filter(|(own_type, _)| !own_type.contains("::")).map_or(name, |(_, rest)| rest);
     is_allocator(frame)
-        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || if frame.is_rust { OF_RUST } else { OF_CPP }.iter().any(|prefix| name.starts_with(prefix))
         || matches!(name.trim_start_matches("__GI_").trim_start_matches('_'), "strdup" | "strndup")
         || ["libstdc++.", "libc++."].iter().any(|module| frame.module.starts_with(module))
             && !name.starts_with("__cxa_")
@@ -85,7 +85,9 @@ impl Rows {
         if stack.is_empty() {
             stack.push(frames.add(Frame::called("(no stack)")));
         }
-        let chosen = stack.iter().copied().find(|&place| !is_library(&frames[place])).unwrap_or(stack[0]);
+        // What a library allocates as it starts is its own, and not the dynamic linker's.
+        let chosen = stack.iter().copied().find(|&place| !is_library(&frames[place]));
+        let chosen = chosen.filter(|&place| !frames[place].module.starts_with("ld-linux")).unwrap_or(stack[0]);
         let keys = [(tid, vec![chosen]), (0, vec![chosen]), (tid, stack.clone()), (0, stack.clone()), (0, Vec::new())];
         let mut ways = 0..;
         let groups = keys.map(|(tid, key)| {

@@ -1,14 +1,16 @@
 //! Memstat from the board of the heap sampler: from the start of the process, and at no cost to it.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use crate::process::maps::Line;
 use foldhash::HashMap;
 use ubdiag::layout::Word;
 use ubdiag::layout::board::{self, COUNT_SCALE, Change, Frame, Image, Kind, MOST_FRAMES, Sampler, VARIANCE_SCALE};
-use ubdiag::layout::maps::Line;
 use ubdiag_protocol::report::{HeapSource, Usage};
 
 use super::{Look, Site};
@@ -87,9 +89,16 @@ fn open(image: &Image, process: &Process, maps: &[u8], binaries: &mut Binaries) 
     let (mut build_id, mut path) = (bytes(&image.build_id), bytes(&image.path));
     build_id.truncate(image.build_id_length.get() as usize);
     path.truncate(path.iter().position(|&byte| byte == 0).unwrap_or(usize::MAX));
-    let mapped = Line::all(maps)
-        .find(|line| line.inode == image.inode.get() && (!build_id.is_empty() || line.path.ends_with(&path)));
-    let by_path = || process.open_in_root(OsStr::from_bytes(&path).as_ref()).filter(|_| !build_id.is_empty());
-    let file = mapped.and_then(|line| process.open_mapped(&line)).or_else(by_path);
-    binaries.of_file(process, &String::from_utf8_lossy(&path), file, &hex(&build_id))
+    let is_it = |file: &File| {
+        let mut start = [0; board::FINGERPRINTED as usize];
+        file.read_exact_at(&mut start, 0).is_ok() && board::fingerprint(&start) == image.fingerprint.get()
+    };
+    let line = Line::all(maps).find(|line| line.range.start == image.header.get());
+    let mapped = line.and_then(|line| Some((process.open_mapped(&line).filter(is_it)?, line.path)));
+    let by_path = || {
+        let whole = std::fs::read_link(process.path("cwd")).unwrap_or_default().join(OsStr::from_bytes(&path));
+        process.open_in_root(&whole).filter(|_| !build_id.is_empty())
+    };
+    let (file, path) = mapped.map_or_else(|| (by_path(), &path[..]), |(file, path)| (Some(file), path));
+    binaries.of_file(process, &String::from_utf8_lossy(path), file, &hex(&build_id))
 }

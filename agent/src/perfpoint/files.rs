@@ -141,6 +141,12 @@ impl Nudge {
         let _ = self.0.write_at(&[0; 8], std::mem::offset_of!(Header, checked_at) as u64);
     }
 
+    /// `until` is a wall-clock second.
+    pub fn ask_for_all_calls(self, until: u64) {
+        let _ = self.0.write_at(&until.to_ne_bytes(), std::mem::offset_of!(Header, keeps_all_until) as u64);
+        self.send();
+    }
+
     pub fn send_to_all(region: &Region, segments: &[SegmentName]) {
         segments.iter().filter_map(|&name| Self::prepare(region, name)).for_each(Self::send);
     }

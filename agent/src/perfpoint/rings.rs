@@ -1,4 +1,4 @@
-//! Drains the programs' flight recorders, by the protocol in [`Recorder`].
+//! Drains the programs' flight recorders, by the protocol in [`ubdiag::layout::segment::Recorder`].
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,12 +8,12 @@ use bytemuck::Zeroable;
 use ubdiag::layout::Unit;
 use ubdiag::layout::event::{self, Meta, Scale};
 use ubdiag::layout::region::{Region, SegmentName};
-use ubdiag::layout::segment::{EVENTS_PER_PAGE, Lane, RING_PAGES, Recorder, RingPage, UNIT, UNITS_PER_PAGE};
+use ubdiag::layout::segment::{EVENTS_PER_PAGE, Lane, RING_PAGES, RingPage, UNIT, UNITS_PER_PAGE};
 use ubdiag_protocol::capture::Outcome;
-use ubdiag_protocol::clock::{SECOND_NS, monotonic_ns};
+use ubdiag_protocol::clock::{SECOND_NS, monotonic_ns, wall_ns};
 use ubdiag_protocol::report::Series;
 
-use super::files::{Listing, SegmentFile};
+use super::files::{Listing, Nudge, SegmentFile};
 use super::reader::{self, Detail, Reader};
 
 const PAGE_EVENTS: u64 = EVENTS_PER_PAGE as u64;
@@ -31,13 +31,15 @@ pub struct Names {
     pub pid: u32,
 }
 
-/// A call with a request id, without the id.
+/// A call, without its request id.
 #[derive(Clone, Copy)]
 pub struct Stage {
     /// By the node's monotonic clock, like all times here. Cluster time is corrected now and then, which would shift
     /// the stages of one request against each other.
     pub end_ns: u64,
     pub duration_ns: u64,
+    /// 0 for a call that may have begun on another thread.
+    pub tid: u32,
     pub slot: u16,
     pub outcome: Outcome,
 }
@@ -58,6 +60,8 @@ pub struct Rings {
     reader: Reader,
     buffer: Vec<Unit>,
     round: u64,
+    /// For a reader of all calls: the pid that it is after, if only one, and when it next looks for segments.
+    all_calls: Option<(Option<u32>, u64)>,
 }
 
 struct Recorded {
@@ -68,6 +72,8 @@ struct Recorded {
     names: Arc<Names>,
     /// Its file is gone, so this round is its last.
     is_gone: bool,
+    /// The second up to which its process has been asked for all calls.
+    asked_until: u64,
 }
 
 #[derive(Default)]
@@ -79,10 +85,11 @@ struct Progress {
     up_to_ns: u64,
 }
 
-/// A copy of a [`Recorder`].
+/// A copy of a lane's recorder.
 struct Position {
     count: u64,
     dropped: u64,
+    tid: u32,
     /// The first unit, the first event's number and the pages of each ring.
     rings: Vec<(u64, u64, u64)>,
 }
@@ -98,11 +105,39 @@ struct Timebase {
 impl Rings {
     pub fn new(region: Region) -> Self {
         let buffer = vec![Unit::zeroed(); PAGES_AT_ONCE as usize * UNITS_PER_PAGE];
-        let mut rings = Self { region, segments: BTreeMap::new(), reader: Reader::new(), buffer, round: 0 };
+        let mut rings =
+            Self { region, segments: BTreeMap::new(), reader: Reader::new(), buffer, round: 0, all_calls: None };
         // What is there was the last agent's to take, and the other nodes have dropped their stages of those requests.
         rings.discover();
         rings.segments.values_mut().for_each(Recorded::skip);
         rings
+    }
+
+    /// It makes the processes put all their calls in the rings, for as long as it is drained.
+    pub fn of_all_calls(region: Region, pid: Option<u32>) -> Self {
+        let mut rings = Self { all_calls: Some((pid, 0)), ..Self::new(region) };
+        rings.ask_for_all_calls();
+        rings
+    }
+
+    pub fn drain_all_calls(&mut self) -> Vec<Drained> {
+        self.ask_for_all_calls();
+        self.round = IDLE_ROUNDS - 1;
+        self.drain()
+    }
+
+    fn ask_for_all_calls(&mut self) {
+        let Some((pid, _)) = self.all_calls.filter(|&(_, due_ns)| due_ns <= monotonic_ns()) else { return };
+        let (began_ns, until) = (monotonic_ns(), wall_ns() / SECOND_NS + 2);
+        self.discover();
+        self.segments
+            .retain(|_, recorded| pid.is_none_or(|pid| recorded.find_lanes().is_ok_and(|(_, own)| own == pid)));
+        for (&name, recorded) in &mut self.segments {
+            if std::mem::replace(&mut recorded.asked_until, until) != until {
+                Nudge::prepare(&self.region, name).into_iter().for_each(|nudge| nudge.ask_for_all_calls(until));
+            }
+        }
+        self.all_calls = Some((pid, began_ns + 100 * (monotonic_ns() - began_ns)));
     }
 
     pub fn has_any(&self) -> bool {
@@ -122,7 +157,14 @@ impl Rings {
             {
                 self.segments.insert(
                     name,
-                    Recorded { segment, rings: 0, lanes: BTreeMap::new(), names: Arc::default(), is_gone: false },
+                    Recorded {
+                        segment,
+                        rings: 0,
+                        lanes: BTreeMap::new(),
+                        names: Arc::default(),
+                        is_gone: false,
+                        asked_until: 0,
+                    },
                 );
             }
         }
@@ -136,17 +178,33 @@ impl Rings {
         for recorded in self.segments.values_mut().filter(|recorded| recorded.rings > 0) {
             let is_thorough = self.round.is_multiple_of(IDLE_ROUNDS) || recorded.is_gone;
             let (taken, now_ns) = (recorded.taken(), monotonic_ns());
-            let drained = recorded.drain(is_thorough, &mut self.buffer, &mut self.reader).unwrap_or_else(|_| {
+            let mut drained = recorded.drain(is_thorough, &mut self.buffer, &mut self.reader).unwrap_or_else(|_| {
                 let lost = Some(recorded.taken().wrapping_sub(taken)).filter(|&stages| stages > 0);
                 Drained {
                     lost: lost.map(|stages| (stages, (now_ns.saturating_sub(SECOND_NS), now_ns))),
                     ..Drained::default()
                 }
             });
+            if self.all_calls.is_none() {
+                drained.keep_requests();
+            }
             found.extend(Some(drained).filter(|drained| !drained.ids.is_empty() || drained.lost.is_some()));
         }
         self.segments.retain(|_, recorded| !recorded.is_gone);
         found
+    }
+}
+
+impl Drained {
+    /// A profile or a timeline may have asked for the other calls.
+    fn keep_requests(&mut self) {
+        if self.ids.contains(&0) {
+            let mut ids = self.ids.iter();
+            self.stages.retain(|_| ids.next() != Some(&0));
+            self.ids.retain(|&id| id != 0);
+            self.stages.shrink_to_fit();
+            self.ids.shrink_to_fit();
+        }
     }
 }
 
@@ -233,14 +291,14 @@ impl Position {
         let (mut count, mut units) = (None, [Unit::zeroed(); size_of::<Lane>().div_ceil(UNIT)]);
         loop {
             reader::copy(&segment.file, &mut units[..1], lane as usize)?;
-            let recorder: &Recorder = &reader::view::<Lane>(&mut units)?.recorder;
+            let Lane { recorder, thread, .. } = reader::view(&mut units)?;
             if let Some(count) = count.replace(recorder.count.get()) {
                 let rings = recorder.rings.iter().zip(&recorder.ring_starts).zip(RING_PAGES);
                 let rings = rings
                     .map(|((unit, start), pages)| (unit.get(), start.get(), pages.into()))
                     .take_while(|ring| ring.0 != 0)
                     .collect();
-                return Ok(Self { count, dropped: recorder.dropped.get(), rings });
+                return Ok(Self { count, dropped: recorder.dropped.get(), tid: thread.get() as u32, rings });
             }
         }
     }
@@ -297,7 +355,7 @@ impl Position {
                 let events = &events[..events.len().min((run.end - run.start) as usize)];
                 run.start += events.len() as u64;
                 out.ids.extend(events.iter().map(|event| event.request.get()));
-                out.stages.extend(events.iter().map(|event| time.stage(event)));
+                out.stages.extend(events.iter().map(|event| time.stage(event, self.tid)));
             }
         }
         Ok(())
@@ -314,7 +372,7 @@ impl Timebase {
         Self { scale, ticks: before.midpoint(after), node_ns }
     }
 
-    fn stage(self, event: &event::Event) -> Stage {
+    fn stage(self, event: &event::Event, tid: u32) -> Stage {
         let (meta, end) = (Meta(event.meta.get()), event.end.get());
         let end_ns = match self.ticks.checked_sub(end) {
             Some(age) => self.node_ns.saturating_sub(self.scale.to_ns(age)),
@@ -326,6 +384,12 @@ impl Timebase {
             event::Outcome::Bad if elapsed_ns.is_some() => Outcome::Bad,
             _ => Outcome::Abandoned,
         };
-        Stage { end_ns, duration_ns: elapsed_ns.unwrap_or(0), slot: meta.point(), outcome }
+        Stage {
+            end_ns,
+            duration_ns: elapsed_ns.unwrap_or(0),
+            tid: meta.tag().cpu().map_or(0, |_| tid),
+            slot: meta.point(),
+            outcome,
+        }
     }
 }

@@ -7,10 +7,9 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::process::maps::Line;
 use anyhow::{Context, Result};
-use aya::Ebpf;
 use rustix::time::{ClockId, clock_gettime};
-use ubdiag::layout::maps::Line;
 use ubdiag_ebpf::{Event, site};
 
 use super::kernel::Links;
@@ -42,8 +41,17 @@ extern "C" fn begins_with_a_comparison() {
 }
 
 impl Traps {
+    pub fn cost_ns(&self, event: &Event) -> u64 {
+        let trap_ns = match event.site {
+            site if site.kind == site::RETURN => self.return_ns,
+            site if site.is_stepped != 0 => self.stepped_ns,
+            _ => self.emulated_ns,
+        };
+        trap_ns + u64::from(event.spent_ns)
+    }
+
     /// The programs ignore this process, so only the traps are timed.
-    pub fn measure(programs: &mut Ebpf, links: &mut Links) -> Result<Self> {
+    pub fn measure(programs: &mut super::Programs, links: &mut Links) -> Result<Self> {
         static MEASURED: Mutex<Option<Traps>> = Mutex::new(None);
         let mut measured = MEASURED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(traps) = *measured {
@@ -83,24 +91,14 @@ fn time(function: extern "C" fn()) -> u64 {
 
 pub struct Meter {
     process: Arc<Process>,
-    traps: Traps,
     budget: Option<f64>,
     /// When the window began, and the probes' and the target's time by then.
     window: (Instant, u64, Option<Duration>),
 }
 
 impl Meter {
-    pub fn new(process: Arc<Process>, traps: Traps, budget: Option<f64>) -> Self {
-        Self { window: (Instant::now(), 0, process.cpu_time()), process, traps, budget }
-    }
-
-    pub fn cost_ns(&self, event: &Event) -> u64 {
-        let trap_ns = match event.site {
-            site if site.kind == site::RETURN => self.traps.return_ns,
-            site if site.is_stepped != 0 => self.traps.stepped_ns,
-            _ => self.traps.emulated_ns,
-        };
-        trap_ns + u64::from(event.spent_ns)
+    pub fn new(process: Arc<Process>, budget: Option<f64>) -> Self {
+        Self { window: (Instant::now(), 0, process.cpu_time()), process, budget }
     }
 
     /// The budget is a share of each second, or of the target's CPU time in it if that is more. Returns why to stop.
@@ -111,7 +109,7 @@ impl Meter {
         if spent.div_duration_f64(elapsed.max(WINDOW)) > budget && spent.div_duration_f64(cpu()) > budget {
             let share = spent.div_duration_f64(elapsed.max(cpu())).min(1.0);
             return Some(format!(
-                "the probes stopped early: they were taking {:.0}% of its time, and the overhead budget is {}%; to go on, raise --max-overhead",
+                "the observation stopped early: it was taking {:.0}% of the target's time, and the overhead budget is {}%; to go on, raise --max-overhead",
                 share * 100.0,
                 (budget * 1e6).round() / 1e4,
             ));

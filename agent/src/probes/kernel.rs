@@ -1,19 +1,18 @@
 //! The kernel's side of the probes, and what to tell the user when it refuses.
 
 use std::num::NonZeroU32;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::maps::{HashMap, MapData, RingBuf};
+use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeLink, UProbeScope};
-use aya::programs::{RawTracePoint, UProbe};
-use aya::{Ebpf, EbpfLoader};
-use ubdiag_ebpf::{STACK_PAGE_BITS, Settings, Site, count};
+use ubdiag_ebpf::{Settings, Site};
 
 use super::Options;
 use super::cost::Traps;
+use super::programs::{Maps, Programs, in_namespace};
 use crate::process::{Process, path_of};
 use crate::stacks::Binary;
 
@@ -28,32 +27,11 @@ pub struct Probe {
     pub has_return_probe: bool,
 }
 
-pub struct Maps {
-    counts: Array<MapData, u64>,
-    stack_tops: HashMap<MapData, u64, u64>,
-    pub(super) has_executed: bool,
-}
-
-impl Maps {
-    pub fn count(&self, place: u32) -> u64 {
-        self.counts.get(&place, 0).unwrap_or(0)
-    }
-
-    pub(super) fn set_gate(&mut self, is_open: bool) -> Result<()> {
-        Ok(self.counts.set(count::GATE, u64::from(is_open), 0)?)
-    }
-
-    /// With 0, all of the stack that can be read is copied.
-    pub fn set_stack_top(&mut self, sp: u64, top: u64) {
-        let _ = self.stack_tops.insert(sp >> STACK_PAGE_BITS, top, 0);
-    }
-}
-
 pub struct Attached {
     pub ring: RingBuf<MapData>,
     pub maps: Maps,
     pub links: Links,
-    _programs: Ebpf,
+    _programs: Programs,
 }
 
 /// Each with the address that it probes.
@@ -63,13 +41,13 @@ pub struct Links(Vec<(u64, UProbeLink)>);
 impl Links {
     pub fn attach(
         &mut self,
-        programs: &mut Ebpf,
+        programs: &mut Programs,
         name: &str,
         path: &Path,
         (offset, address): (u64, u64),
         tid: u32,
     ) -> Result<()> {
-        let program: &mut UProbe = programs.program_mut(name).context("no such program")?.try_into()?;
+        let program: &mut UProbe = programs.program(name)?;
         if program.fd().is_err() {
             program.load()?;
         }
@@ -97,39 +75,22 @@ impl Attached {
                 "this kernel's return probes kill a process that has a seccomp filter; upgrade to Linux 6.14, or {WITHOUT_PROBES}"
             );
         }
-        let namespace = std::fs::metadata(process.path("ns/pid")).map_err(|error| process.explain(&error))?;
+        let namespace = in_namespace(&process.path("ns/pid")).map_err(|error| process.explain(&error))?;
         let ring_bytes = u64::from(options.ring_bytes);
         let settings = Settings {
-            // As the kernel numbers devices inside.
-            namespace_device: u64::from(rustix::fs::major(namespace.dev()) << 20 | rustix::fs::minor(namespace.dev())),
-            namespace_inode: namespace.ino(),
             pid: process.inner_pid().context("the process has exited; look up its pid again")?,
             sample_bytes: options.sample_bytes,
             backlog_to_sample: if options.always_samples { 0 } else { ring_bytes * 3 / 8 },
             backlog_to_skip: ring_bytes / 2,
+            ..namespace
         };
         Self::load(process, probes, settings, options.ring_bytes).map_err(|error| explain(&error, process))
     }
 
     fn load(process: &Process, probes: &[Probe], settings: Settings, ring_bytes: u32) -> Result<(Self, Traps)> {
-        // Before Linux 5.11, maps count as locked memory.
-        let unlimited = rustix::process::Rlimit { current: None, maximum: None };
-        let _ = rustix::process::setrlimit(rustix::process::Resource::Memlock, unlimited);
-        let mut programs = EbpfLoader::new()
-            .btf(None)
-            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
-            .map_max_entries("EVENTS", ring_bytes)
-            .load(ubdiag_ebpf::object())?;
-        let mut take = |name| programs.take_map(name).context("no such map");
-        let (ring, mut sites) = (take("EVENTS")?.try_into()?, HashMap::<_, u64, [u8; 2]>::try_from(take("SITES")?)?);
-        let maps = Maps {
-            counts: take("COUNTS")?.try_into()?,
-            stack_tops: take("STACK_TOPS")?.try_into()?,
-            has_executed: false,
-        };
-        let at_exec: &mut RawTracePoint = programs.program_mut("at_exec").context("no such program")?.try_into()?;
-        at_exec.load()?;
-        at_exec.attach("sched_process_exec")?;
+        let (mut programs, ring, maps) = Programs::load(settings, ring_bytes, &["STACK_TOPS"])?;
+        let mut sites: HashMap<_, u64, [u8; 2]> = programs.map("SITES")?;
+        programs.trace("at_exec", "sched_process_exec")?;
         let mut links = Links::default();
         let traps = Traps::measure(&mut programs, &mut links)?;
         for probe in probes {

@@ -4,8 +4,9 @@
 
 mod cost;
 mod kernel;
+mod programs;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -14,14 +15,24 @@ use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use ubdiag_ebpf::{Event, count, site};
 
-use self::cost::Meter;
+pub use self::cost::Meter;
+use self::cost::Traps;
 use self::kernel::Attached;
-pub use self::kernel::{Maps, Probe};
+pub use self::kernel::Probe;
+pub use self::programs::{Maps, Programs, in_namespace, split};
 use crate::process::Process;
 
 const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 /// Between two looks at the budget and at whether to stop.
 const EVENTS_AT_ONCE: usize = 4096;
+
+/// In this process. Each has a ring that the kernel pins, and a table that may grow large.
+const MOST_ATTACHED: usize = 24;
+static ATTACHED: AtomicUsize = AtomicUsize::new(0);
+
+pub fn attached() -> usize {
+    ATTACHED.load(Relaxed)
+}
 
 pub trait Consumer: Send + 'static {
     fn take(&mut self, event: &Event, stack: &[u8], maps: &mut Maps);
@@ -56,13 +67,22 @@ pub struct Probes<C> {
 impl<C: Consumer> Probes<C> {
     pub fn attach(process: &Arc<Process>, probes: &[Probe], options: Options, consumer: C) -> Result<Self> {
         ensure!(process.pid() != std::process::id(), "ubdiag cannot probe itself; run another ubdiag for that");
+        ensure!(attached() < MOST_ATTACHED, "{MOST_ATTACHED} processes are being probed already; choose fewer");
         let (attached, traps) = Attached::new(process, probes, options)?;
         let state =
             Arc::new(Mutex::new(State { consumer, dropped: 0, spent_ns: 0, elapsed: Duration::ZERO, end: None }));
         let is_stopping = Arc::new(AtomicBool::new(false));
-        let meter = Meter::new(process.clone(), traps, options.max_overhead);
-        let mut reader =
-            Reader { attached, meter, state: state.clone(), began: Instant::now(), hits: Default::default() };
+        let meter = Meter::new(process.clone(), options.max_overhead);
+        let mut reader = Reader {
+            attached,
+            traps,
+            has_executed: false,
+            dropped: 0,
+            meter,
+            state: state.clone(),
+            began: Instant::now(),
+            hits: Default::default(),
+        };
         let (stop, (reading, progress)) = (is_stopping.clone(), mpsc::channel());
         std::thread::Builder::new().name("probes".into()).spawn(move || {
             // If it falls behind, stacks are sampled and then events are lost. It takes little time in all.
@@ -72,6 +92,7 @@ impl<C: Consumer> Probes<C> {
             let _ = reading.send(Ok(()));
             reader.attached.links.close_busiest_first(|address| reader.hits.get(&address).copied().unwrap_or(0));
         })?;
+        ATTACHED.fetch_add(1, Relaxed);
         let probes = Self { state, is_stopping, progress };
         probes.progress.recv()??;
         Ok(probes)
@@ -94,11 +115,15 @@ impl<C> Probes<C> {
 impl<C> Drop for Probes<C> {
     fn drop(&mut self) {
         self.detach();
+        ATTACHED.fetch_sub(1, Relaxed);
     }
 }
 
 struct Reader<C> {
     attached: Attached,
+    traps: Traps,
+    has_executed: bool,
+    dropped: u16,
     meter: Meter,
     state: Arc<Mutex<State<C>>>,
     began: Instant,
@@ -127,27 +152,26 @@ impl<C: Consumer> Reader<C> {
         let (Attached { ring, maps, .. }, mut taken) = (&mut self.attached, 0);
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         while taken < EVENTS_AT_ONCE
-            && !maps.has_executed
+            && !self.has_executed
             && let Some(record) = ring.next()
         {
-            let (event, stack) = record.split_at(size_of::<Event>());
-            let event: Event = bytemuck::pod_read_unaligned(event);
-            maps.has_executed = event.site.kind == site::EXEC;
-            state.spent_ns += self.meter.cost_ns(&event);
-            state.consumer.take(&event, &stack[..stack.len().min(event.stack_bytes as usize)], maps);
+            let (event, stack) = split(&record);
+            self.has_executed = event.site.kind == site::EXEC;
+            state.spent_ns += self.traps.cost_ns(&event);
+            if std::mem::replace(&mut self.dropped, event.dropped) != event.dropped {
+                state.consumer.note_gap();
+            }
+            state.consumer.take(&event, stack, maps);
             if event.site.kind != site::RETURN {
                 *self.hits.entry(event.registers.ip).or_default() += 1;
             }
             taken += 1;
         }
-        let dropped = maps.count(count::DROPPED);
-        if std::mem::replace(&mut state.dropped, dropped) != dropped {
-            state.consumer.note_gap();
-        }
+        state.dropped = maps.count(count::DROPPED);
         if is_open {
             state.elapsed = self.began.elapsed();
             state.end =
-                if maps.has_executed { Some(crate::jobs::EXECUTED.into()) } else { self.meter.check(state.spent_ns) };
+                if self.has_executed { Some(crate::jobs::EXECUTED.into()) } else { self.meter.check(state.spent_ns) };
         }
         (!is_open || state.end.is_none()).then_some(taken)
     }

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
+use crate::process::maps::Line;
 use anyhow::{Result, bail};
 use ubdiag::layout::Word;
 use ubdiag::layout::board::{Header, MAGIC, MOST_BYTES, Subject, UNIT};
-use ubdiag::layout::maps::Line;
 use ubdiag::layout::text::Name;
 
 use super::{Process, numbered_entries};

@@ -33,8 +33,29 @@ pub fn all(named_by_sdk: &BTreeMap<u32, String>) -> Vec<(u32, Vec<String>)> {
     others.map(|pid| (pid, named_by_sdk.get(&pid).cloned().into_iter().chain(program_names(pid)).collect())).collect()
 }
 
-pub fn matching<'a>(all: &'a [(u32, Vec<String>)], globs: &'a Globs) -> impl Iterator<Item = u32> + 'a {
-    all.iter().filter(|(_, names)| names.iter().any(|name| globs.matches(name))).map(|&(pid, _)| pid)
+/// Several agents may share a host, each with its region, as in the demo.
+fn is_another_agents(pid: u32, region: &Region) -> bool {
+    let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let named = environment.split(|&byte| byte == 0).find_map(|entry| entry.strip_prefix(b"UBDIAG_SHM_PATH="));
+    let theirs = named.and_then(|name| Region::parse(str::from_utf8(name).ok()?).ok());
+    let has_agent = |region: &Region| Path::new(region.agent_page().as_str()).exists();
+    theirs.is_some_and(|theirs| theirs != *region && has_agent(&theirs) && has_agent(region))
+}
+
+/// Every process but this one.
+pub fn everything() -> Vec<Process> {
+    all(&BTreeMap::new()).into_iter().flat_map(|(pid, _)| Process::open(pid)).collect()
+}
+
+pub fn matching<'a>(
+    all: &'a [(u32, Vec<String>)],
+    globs: &'a Globs,
+    region: &'a Region,
+) -> impl Iterator<Item = u32> + 'a {
+    all.iter()
+        .filter(|(_, names)| names.iter().any(|name| globs.matches(name)))
+        .map(|&(pid, _)| pid)
+        .filter(|&pid| !is_another_agents(pid, region))
 }
 
 pub fn open(pid: u32, named_by_sdk: &BTreeMap<u32, String>) -> Result<Process> {
@@ -50,8 +71,14 @@ pub fn targets(targets: &Targets, region: &Region, watched: &[u32]) -> Result<Ve
     let named = if has_segments { named_by_sdk(region, &lock_holders()) } else { BTreeMap::new() };
     let open_all = |pids: &[u32]| pids.iter().flat_map(|&pid| open(pid, &named)).collect();
     Ok(match targets {
-        Targets::Pid(pid) => vec![open(*pid, &named)?],
-        Targets::Programs(globs) => open_all(&Vec::from_iter(matching(&all(&named), globs))),
+        Targets::Pid(id) | Targets::Thread(id) | Targets::Launched(id) => vec![open(*id, &named)?],
+        // This process stands in for it.
+        Targets::Host => {
+            let mut own = Process::open(std::process::id())?;
+            (own.name.pid, own.name.program) = (0, "(all)".into());
+            vec![own]
+        }
+        Targets::Programs(globs) => open_all(&Vec::from_iter(matching(&all(&named), globs, region))),
         Targets::Watched => open_all(watched),
     })
 }

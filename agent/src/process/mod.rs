@@ -1,8 +1,9 @@
 //! A process that is observed, as `/proc` shows it.
 
 pub mod board;
-pub mod ceiling;
+pub mod cgroup;
 pub mod find;
+pub mod maps;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -14,13 +15,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::process::maps::Line;
 use anyhow::{Result, anyhow};
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
-use ubdiag::layout::maps::Line;
 use ubdiag_protocol::report::{ProcessName, file_name};
 
 /// The kernel cuts a task's name at this length.
 const COMM_BYTES: usize = 15;
+pub const EXITED: &str = "it has exited";
 
 pub struct Process {
     pub name: ProcessName,
@@ -109,13 +111,30 @@ impl Process {
             || self.threads().into_iter().any(|tid| Self::through(0, tid).is_ok_and(|thread| thread.is_running()));
         (!self.is_running()).then(|| match lives_on() {
             true => "its main thread has exited, which ends the observation; attach again to go on",
-            false => "it has exited",
+            false => EXITED,
         })
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
         let ticks = self.stat::<u64>(14)? + self.stat::<u64>(15)?;
         Some(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
+    }
+
+    /// Unlike [`end`](Self::end), it is false while any thread runs.
+    pub fn has_gone(&self) -> bool {
+        self.end() == Some(EXITED)
+    }
+
+    /// Minor and major.
+    pub fn page_faults(&self) -> Option<[u64; 2]> {
+        Some([self.stat(10)?, self.stat(12)?])
+    }
+
+    /// A thread's time on a CPU and on a run queue, and its turns on a CPU.
+    pub fn schedule_of(&self, tid: u32) -> Option<[u64; 3]> {
+        Vec::from_iter(self.text(&format!("task/{tid}/schedstat")).ok()?.split_whitespace().flat_map(str::parse))
+            .try_into()
+            .ok()
     }
 
     pub fn threads(&self) -> Vec<u32> {
@@ -145,8 +164,10 @@ impl Process {
         let linked = |name: &str| {
             regular(rustix::fs::open(self.path(name), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?)
         };
-        let is_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.inode);
+        // An overlay may put its layer in the high bits.
+        let is_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32);
         linked(&format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
+            .filter(is_it)
             .or_else(|| self.open_in_root(OsStr::from_bytes(mapping.path).as_ref()).filter(is_it))
             .or_else(|| linked("exe").filter(is_it))
     }

@@ -7,10 +7,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use crate::process::maps::Line;
 use gimli::UnwindSection;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Object, ObjectSection};
-use ubdiag::layout::maps::Line;
 
 use super::mapped::Bytes;
 use crate::process::Process;
@@ -168,13 +168,19 @@ pub struct Binaries {
 
 impl Default for Binaries {
     fn default() -> Self {
-        Self { list: vec![Arc::new(Binary { path: "[unknown]".into(), ..Binary::default() })], known: HashMap::new() }
+        Self {
+            list: ["[unknown]", "[kernel]"]
+                .map(|path| Arc::new(Binary { path: path.into(), ..Binary::default() }))
+                .into(),
+            known: HashMap::new(),
+        }
     }
 }
 
 impl Binaries {
     /// The place of code that is in no file.
     pub const UNKNOWN: u32 = 0;
+    pub const KERNEL: u32 = 1;
 
     pub fn of_mapping(&mut self, process: &Process, mapping: &Line) -> u32 {
         match mapping.path {

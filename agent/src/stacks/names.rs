@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use blazesym::symbolize::source::{Elf, Source};
+use blazesym::MaybeDefault;
+use blazesym::symbolize::source::{Elf, Kernel, Source};
 use blazesym::symbolize::{CodeInfo, Input, Symbolizer};
 use foldhash::HashMap;
 use ubdiag_protocol::report::{Frame, Frames, Stack, file_name};
@@ -42,6 +43,16 @@ impl Namer {
     }
 
     fn look_up(&mut self, binaries: &[Arc<Binary>], Place { binary, address }: Place) -> Vec<Frame> {
+        if binary == Binaries::KERNEL {
+            let source = Source::Kernel(Kernel { vmlinux: MaybeDefault::None, debug_syms: false, ..Kernel::default() });
+            let symbol = self
+                .symbolizer()
+                .symbolize_single(&source, Input::AbsAddr(address))
+                .ok()
+                .and_then(|found| found.into_sym());
+            let function = symbol.map_or("[kernel]".into(), |symbol| demangle(&symbol.name));
+            return vec![Frame { function, module: "[kernel]".into(), ..Frame::default() }];
+        }
         let Some(binary) = binaries.get(binary as usize).filter(|_| binary != Binaries::UNKNOWN) else {
             return vec![Frame::called("[unknown]")];
         };
@@ -52,17 +63,21 @@ impl Namer {
         })
     }
 
-    /// Innermost first.
-    fn symbols(&mut self, binary: &Binary, address: u64) -> Option<Vec<Frame>> {
-        let contents = binary.contents.as_ref()?;
-        let symbolizer = self.symbolizer.get_or_insert_with(|| {
+    fn symbolizer(&mut self) -> &Symbolizer {
+        self.symbolizer.get_or_insert_with(|| {
             // It must not look for files by itself: their paths are the process's, and may be a container's.
             Symbolizer::builder()
                 .enable_auto_reload(false)
                 .enable_demangling(false)
                 .set_debug_dirs(Some([""; 0]))
                 .build()
-        });
+        })
+    }
+
+    /// Innermost first.
+    fn symbols(&mut self, binary: &Binary, address: u64) -> Option<Vec<Frame>> {
+        let contents = binary.contents.as_ref()?;
+        let symbolizer = self.symbolizer();
         let with_dwarf = contents.debug_file.as_ref().or(contents.has_dwarf.then_some(&contents.file));
         let mut sources = with_dwarf.map(|file| (file, true)).into_iter().chain([(&contents.file, false)]);
         let symbol = sources.find_map(|(file, debug_syms)| {
@@ -81,6 +96,7 @@ impl Namer {
         Some(
             all.map(|(name, info)| Frame {
                 function: demangle(name),
+                is_rust: is_rust(name),
                 source: info.and_then(source),
                 module: file_name(&binary.path).into(),
                 address: None,
@@ -94,6 +110,11 @@ fn source(info: &CodeInfo) -> Option<(String, u32)> {
     Some((info.to_path().to_string_lossy().into_owned(), info.line?))
 }
 
+/// The older form is a C++ name that ends in a hash.
+fn is_rust(symbol: &str) -> bool {
+    (symbol.starts_with("_R") || symbol.contains("17h")) && rustc_demangle::try_demangle(symbol).is_ok()
+}
+
 /// Without parameters and return type, which blazesym's own demangling keeps. A name then begins with its namespace.
 fn demangle(symbol: &str) -> String {
     // The compiler's clones, such as `.cold` and `.isra.0`, are the function still.
@@ -103,7 +124,7 @@ fn demangle(symbol: &str) -> String {
     let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
     let cpp = || cpp_demangle::Symbol::new(plain).ok()?.demangle_with_options(&options).ok();
     let mut name = match rustc_demangle::try_demangle(symbol) {
-        Ok(rust) if symbol.starts_with("_R") || symbol.contains("17h") => format!("{rust:#}"),
+        Ok(rust) if is_rust(symbol) => format!("{rust:#}"),
         _ if symbol.starts_with("_Z") => cpp().unwrap_or_else(|| symbol.into()),
         _ => if is_c_clone { plain } else { symbol }.into(),
     };

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use crate::process::maps::Line;
 use framehop::{ExplicitModuleSectionInfo, FrameAddress, MayAllocateDuringUnwind, Module, Unwinder, UnwinderNative};
-use ubdiag::layout::maps::Line;
 use ubdiag_ebpf::Registers;
 
 use super::Binaries;

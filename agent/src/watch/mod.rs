@@ -1,5 +1,6 @@
 //! What the agent does for processes all the time: it finds those that use the SDK or match a rule, and describes them.
 
+mod activity;
 mod holders;
 mod watched;
 
@@ -10,17 +11,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 use ubdiag::layout::board::Subject as BoardSubject;
 use ubdiag::layout::text::Name;
-use ubdiag_protocol::report::{JobId, Observation, Observed, Step, Targets};
+use ubdiag_protocol::report::{JobId, Observation, Observed, Step, Subject};
 use ubdiag_protocol::vitals::{INTERVAL_SECONDS, MOST_PROCESSES, MOST_RULES, Rule, RuleStatus, Vitals};
 
 use self::watched::Watched;
 use crate::jobs::Jobs;
 use crate::perfpoint::Region;
 use crate::process::board::Board;
-use crate::process::{Process, ceiling, find};
+use crate::process::{Process, cgroup, find};
 
 /// Each takes a ring and a table of live blocks.
 const MOST_PROBED: usize = 4;
@@ -31,6 +33,25 @@ pub struct Watch {
     jobs: Arc<Jobs>,
     rules: Arc<Mutex<(u64, Vec<Rule>)>>,
     questions: mpsc::SyncSender<Question>,
+}
+
+/// Keeps some work to a small share of a core, by doing it less often the more it costs.
+#[derive(Clone, Copy, Default)]
+struct Pace(Option<Instant>);
+
+impl Pace {
+    /// It is due again after this many times the CPU time that it took, or after `LONGEST_REST`.
+    const REST: u32 = 1500;
+    const LONGEST_REST: Duration = Duration::from_secs(60);
+
+    fn run(&mut self, work: impl FnOnce()) {
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        if self.0.is_none_or(|due| due <= Instant::now()) {
+            let began = cpu_time();
+            work();
+            self.0 = Some(Instant::now() + ((cpu_time() - began) * Self::REST).min(Self::LONGEST_REST));
+        }
+    }
 }
 
 type Question = (Box<Observation>, mpsc::Sender<Observed>);
@@ -85,6 +106,9 @@ impl Watch {
     /// It blocks.
     pub fn observe(&self, job: JobId, step: Step) -> Result<Observed> {
         if let Step::Standing(observation) = step {
+            if observation.subject == Subject::Events {
+                return Ok(crate::list_events());
+            }
             let (reply, answer) = mpsc::channel();
             return self
                 .questions
@@ -104,8 +128,9 @@ impl Watcher {
         let locks = find::lock_holders();
         let (named, with_boards) = (find::named_by_sdk(&self.region, &locks), self.with_boards(&locks));
         let all = if rules.is_empty() { Vec::new() } else { find::all(&named) };
-        let matches =
-            |rule: &Rule| rule.globs().map(|globs| find::matching(&all, &globs).collect()).unwrap_or_default();
+        let matches = |rule: &Rule| {
+            rule.globs().map(|globs| find::matching(&all, &globs, &self.region).collect()).unwrap_or_default()
+        };
         let matched: Vec<Vec<u32>> = rules.iter().map(matches).collect();
         let wanted =
             BTreeSet::from_iter(named.keys().chain(with_boards.keys()).chain(matched.iter().flatten()).copied());
@@ -160,7 +185,7 @@ impl Watcher {
 
     fn vitals(&mut self, rules: &[Rule]) -> Vitals {
         let (unwatched, matched) = self.update(rules);
-        let host = if self.processes.is_empty() { None } else { ceiling::of_host() };
+        let host = if self.processes.is_empty() { None } else { cgroup::host_ceiling() };
         let processes = self.processes.values_mut().filter_map(|watched| watched.vitals(host)).collect();
         let status = |(rule, mut pids): (&Rule, Vec<u32>)| {
             pids.truncate(MOST_PROCESSES);
@@ -180,12 +205,7 @@ impl Watcher {
     fn answer(&mut self, observation: &Observation) -> Observed {
         let mut observed = Observed::default();
         for (&pid, watched) in &mut self.processes {
-            let is_wanted = match &observation.targets {
-                Targets::Pid(wanted) => pid == *wanted,
-                Targets::Programs(globs) => watched.names().iter().any(|name| globs.matches(name)),
-                Targets::Watched => true,
-            };
-            if is_wanted {
+            if observation.targets.admit(pid, watched.names()) {
                 observed.absorb(watched.observe(&observation.subject));
             }
         }

@@ -4,21 +4,19 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
-use ubdiag_protocol::report::{Findings, Grouping, HeapRequest, KeysRequest, Observed, ProcessName, Subject};
+use ubdiag_protocol::report::{Findings, Grouping, HeapRequest, KeysRequest, Level, Observed, ProcessName, Subject};
 use ubdiag_protocol::vitals::{Ceiling, Collector, HolderName, Levels, ProcessVitals, Rule};
 
+use super::Pace;
+use super::activity::Activity;
 use super::holders::Holders;
 use crate::jobs::{self, EXECUTED, Observer};
 use crate::mempoint::MemPoint;
 use crate::memstat::Memstat;
-use crate::process::{Process, ceiling, program_names, value};
+use crate::process::{Process, cgroup, program_names, value};
 
 /// After probes have failed or gone past their budget.
 const RETRY: Duration = Duration::from_secs(300);
-/// The heap's sites are looked at again after this many times the CPU time that it took, or after `LONGEST_REST`.
-const REST: u32 = 1000;
-const LONGEST_REST: Duration = Duration::from_secs(30);
 const FRAMES_OF_A_SITE: usize = 8;
 
 pub struct Watched {
@@ -33,7 +31,8 @@ pub struct Watched {
     heap_failure: Option<(String, Instant)>,
     budget: Option<f64>,
     holders: [Holders; 2],
-    heap_due: Instant,
+    sites_pace: Pace,
+    activity: Option<Activity>,
 }
 
 impl Watched {
@@ -50,7 +49,8 @@ impl Watched {
             heap_failure: None,
             budget: None,
             holders: Default::default(),
-            heap_due: Instant::now(),
+            sites_pace: Pace::default(),
+            activity: None,
         }
     }
 
@@ -70,6 +70,12 @@ impl Watched {
     /// Starts and stops collectors, to fit its boards and the rules that match it.
     pub fn follow(&mut self, named: Option<&String>, boards: usize, rules: &[&Rule], may_probe: bool) {
         named.into_iter().for_each(|name| name.clone_into(&mut self.program));
+        let wants_levels = rules.iter().any(|rule| rule.collectors.contains(&Collector::Cachestat));
+        let levels =
+            Vec::from_iter(Level::USUAL.into_iter().filter(|_| wants_levels).chain([Level::Generic, Level::Cpu]));
+        if self.activity.as_ref().is_none_or(|activity| activity.levels != levels) {
+            self.activity = Some(Activity::start(&self.process, levels));
+        }
         if std::mem::replace(&mut self.boards, boards) != boards {
             self.keys = MemPoint::start(&self.process, &KeysRequest::default(), None).ok();
             if self.heap.is_none() {
@@ -118,21 +124,22 @@ impl Watched {
         if let Some(report) = self.keys.as_mut().and_then(|keys| keys.rows(&KeysRequest::default()).ok()) {
             self.holders[0].update(report.rows.iter().map(|row| (HolderName::Key(row.label()), row.usage.current)));
         }
-        self.update_sites();
+        let mut pace = self.sites_pace;
+        pace.run(|| self.update_sites());
+        self.sites_pace = pace;
         Some(ProcessVitals {
             pid: self.process.pid(),
             life: self.life,
             program: self.program.clone(),
             levels,
-            ceiling: ceiling::of(&self.process, host),
+            ceiling: cgroup::ceiling(&self.process, host),
+            counters: self.activity.as_mut().and_then(|activity| activity.counters(&self.process)),
             holders: self.holders.iter().flat_map(|holders| holders.chosen.clone()).collect(),
         })
     }
 
     fn update_sites(&mut self) {
-        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let Some(heap) = self.heap.as_mut().filter(|_| self.heap_due <= Instant::now()) else { return };
-        let began = cpu_time();
+        let Some(heap) = &mut self.heap else { return };
         if heap.advance().is_ok() {
             let report = heap.rows(&HeapRequest { grouping: Grouping::Frame, ..HeapRequest::default() });
             let short = |name: std::borrow::Cow<str>| name[..name.floor_char_boundary(256)].to_owned();
@@ -143,7 +150,6 @@ impl Watched {
             }));
         }
         heap.rest();
-        self.heap_due = Instant::now() + ((cpu_time() - began) * REST).min(LONGEST_REST);
     }
 
     pub fn observe(&mut self, subject: &Subject) -> Observed {
@@ -165,6 +171,11 @@ impl Watched {
                 .unwrap_or_default(),
             _ => Observed::default(),
         };
+        if observed.processes > 0 && matches!(subject, Subject::Keys(KeysRequest { leak_age: Some(_), .. })) {
+            observed
+                .notes
+                .push((self.process.name.clone(), "the ages of objects are not measured: add --duration".into()));
+        }
         observed.rename(|process: &mut ProcessName| self.program.clone_into(&mut process.program));
         observed
     }

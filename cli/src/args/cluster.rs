@@ -5,7 +5,7 @@ use ubdiag_protocol::report::{Globs, GroupBy, Moment, PointQuery, PointsQuery, S
 use ubdiag_protocol::trust::Role;
 use ubdiag_protocol::vitals::Collector;
 
-use super::observe::{Across, Memory};
+use super::observe::{Across, Caches, Memory, Sampling};
 use super::{Format, OperatorFile, Refresh, Rows, values};
 
 const DEFAULT_SECONDS: u64 = 300;
@@ -98,6 +98,25 @@ pub enum Command {
         across: Across,
         #[command(flatten)]
         memory: Memory,
+    },
+    /// Counters and waits for a CPU, merged across nodes. With --duration it counts the cache levels
+    #[command(after_help = "Example: ubdiag cluster cachestat --program my_service --by node --last 1m")]
+    Cachestat {
+        #[command(flatten)]
+        across: Across,
+        #[command(flatten)]
+        caches: Caches,
+    },
+    /// A profile of many nodes at once, by default for 10 s
+    #[command(after_help = "Example: ubdiag cluster profile --program my_service --node store-7 --against-peers")]
+    Profile {
+        #[command(flatten)]
+        across: Across,
+        /// What differs between the nodes that --node names and the others
+        #[arg(long, requires = "node")]
+        against_peers: bool,
+        #[command(flatten)]
+        sampling: Sampling,
     },
     /// The processes whose memory grows: how fast, unlike which peers, until when, and where
     #[command(after_help = "Example: ubdiag cluster growth --last 1h")]

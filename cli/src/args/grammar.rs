@@ -106,7 +106,6 @@ fn describe(error: &clap::Error, grammar: &clap::Command, words: &[OsString]) ->
         _ if is_unknown && option == "--shm" => "--shm is not supported; use --shm-path, UBDIAG_SHM_PATH, or name in ubdiag.conf".into(),
         ErrorKind::UnknownArgument if grammar.find_subcommand(&word).is_some() => "Multiple commands specified".into(),
         _ if is_unknown && find_option(grammar, option).is_some() => format!("Option not applicable to '{command}' command: {option}"),
-        _ if is_unknown && option == "cachestat" => format!("{option} is not part of this release"),
         _ if is_unknown && word.starts_with("ubd1_") => "Unknown argument: a token, which goes after --join".into(),
         _ if is_unknown => format!("Unknown argument: {word}"),
         ErrorKind::ValueValidation | ErrorKind::InvalidValue => {

@@ -51,6 +51,21 @@ pub enum Command {
     /// A process's memory by business object
     #[command(after_help = "Example: ubdiag mempoint --program my_service --sort peak")]
     Mempoint(observe::Observer),
+    /// A process's cache misses, IPC and software counters
+    #[command(after_help = "Example: ubdiag cachestat --pid 1234 --cache-levels L1-dcache,LLC,dTLB --delta")]
+    Cachestat(observe::Observer),
+    /// Where a process spends its CPU time, meets an event, or waits
+    #[command(after_help = "Example: ubdiag profile --pid 1234 --point Store.Read --duration 10s -o read.svg")]
+    Profile(observe::Profile),
+    /// When each thread ran, and why it did not
+    #[command(after_help = "Example: ubdiag timeline -o timeline.json -- ./my_service")]
+    Timeline(observe::Timeline),
+    /// Stops itself, and then becomes the command
+    #[command(hide = true)]
+    Launch {
+        #[arg(last = true, required = true)]
+        command: Vec<std::ffi::OsString>,
+    },
     /// Start a program under the heap sampler
     #[command(after_help = "Example: ubdiag run --heap -- ./my_service --port 80")]
     Run(observe::Run),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tracing::Level;
 use ubdiag_agent::perfpoint::Region;
-use ubdiag_protocol::report::{Apart, GroupBy, Grouping, Moment, check_mark_name, choose};
+use ubdiag_protocol::report::{self, Apart, GroupBy, Grouping, Moment, check_mark_name, choose};
 use ubdiag_protocol::vitals::Collector;
 
 /// Keeps sums of times far from overflow.
@@ -61,6 +61,15 @@ pub fn grouping(text: &str) -> Result<Grouping, String> {
 
 pub fn apart(text: &str) -> Result<Apart, String> {
     choose(text, &[("node", Apart::Nodes), ("process", Apart::Processes)])
+}
+
+pub fn cache_level(text: &str) -> Result<report::Level, String> {
+    let is_generic = ["cache-references", "cache-misses", "generic"].contains(&text.trim());
+    choose(if is_generic { "cache" } else { text }, &report::Level::CACHES.map(|level| (level.name(), level)))
+}
+
+pub fn frequency(text: &str) -> Result<u32, &'static str> {
+    text.trim().parse().ok().filter(|hertz| (1..=25_000).contains(hertz)).ok_or("expected a number from 1 to 25000")
 }
 
 pub fn collector(text: &str) -> Result<Collector, String> {

@@ -9,7 +9,9 @@ use ubdiag_protocol::vitals::Rule;
 
 use self::client::{Client, unexpected};
 use crate::args::cluster::{Cluster, Collect, Command, Report};
+use crate::observe::cachestat::Cachestat;
 use crate::observe::memory::{MemPoint, Memstat};
+use crate::observe::profile::Profile;
 use crate::render::history::History;
 use crate::render::{self, Output, say, units};
 use crate::{observe, stop};
@@ -77,8 +79,18 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
             }
             Output::new(&format).emit(&report)
         }
-        Command::Memstat { across, memory } => observe::across(client, &across, &mut Memstat::new(&memory)).await,
-        Command::Mempoint { across, memory } => observe::across(client, &across, &mut MemPoint::new(&memory)).await,
+        Command::Memstat { across, memory } => {
+            observe::across(client, &across, false, &mut Memstat::new(&memory)).await
+        }
+        Command::Mempoint { across, memory } => {
+            observe::across(client, &across, false, &mut MemPoint::new(&memory)).await
+        }
+        Command::Cachestat { across, caches } => {
+            observe::across(client, &across, false, &mut Cachestat::new(&caches)).await
+        }
+        Command::Profile { across, against_peers, sampling } => {
+            observe::across(client, &across, against_peers, &mut Profile::new(&sampling)).await
+        }
         Command::Growth { program, window, nodes, format } => {
             let query = GrowthQuery { scope: nodes.narrow(window.scope())?, programs: program.unwrap_or_default() };
             Output::new(&format).emit(&ask!(client, Request::Growth(query), Response::Growth(found) => found))

@@ -1,6 +1,7 @@
 //! Stacks as files for other tools.
 
 mod callgrind;
+pub mod perfetto;
 mod pprof;
 
 use std::collections::BTreeMap;
@@ -8,17 +9,17 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ubdiag_protocol::report::Frames;
 
 use crate::render::safe;
 
 /// A name and a unit, as pprof has them.
-pub type Measure = (&'static str, &'static str);
+pub type Measure<'a> = (&'a str, &'a str);
 
 pub struct Stacks<'a> {
     pub frames: &'a Frames,
-    pub measures: &'a [Measure],
+    pub measures: &'a [Measure<'a>],
     /// The measure for the formats that hold only one.
     pub main: usize,
     /// A stack, innermost first, and its value in each measure.
@@ -46,7 +47,7 @@ impl FromStr for Destination {
         let kind = match name.rsplit('.').next().unwrap_or_default() {
             "gz" | "pb" | "pprof" | "prof" => Kind::Pprof,
             "svg" => Kind::FlameGraph,
-            "folded" | "collapsed" | "txt" => Kind::Folded,
+            "folded" | "collapsed" => Kind::Folded,
             _ if name.contains("callgrind") => Kind::Callgrind,
             _ => return Err("the name must end in .pb.gz or .pprof, .svg, .folded or .callgrind".into()),
         };
@@ -62,9 +63,7 @@ pub fn checked_path(text: &str) -> Result<PathBuf, String> {
         return Err("expected the name of a file".into());
     }
     let writable = rustix::fs::access(if path.exists() { &path } else { directory }, rustix::fs::Access::WRITE_OK);
-    writable
-        .map(|()| path.clone())
-        .map_err(|error| format!("it cannot be written: {}", std::io::Error::from(error).kind()))
+    writable.map(|()| path.clone()).map_err(|error| format!("{} cannot be written to: {error}", directory.display()))
 }
 
 impl Destination {
@@ -93,7 +92,8 @@ fn folded(stacks: &Stacks) -> String {
 
 pub fn flame_graph(stacks: &Stacks) -> Result<Vec<u8>> {
     let (lines, (name, unit), mut svg) = (folded(stacks), stacks.measures[stacks.main], Vec::new());
-    ensure!(!lines.is_empty(), "no stack has any {name}, so there is no flame graph");
+    // inferno refuses to draw nothing.
+    let lines = if lines.is_empty() { "(nothing) 1".into() } else { lines };
     let mut options = inferno::flamegraph::Options::default();
     (options.title, options.count_name, options.deterministic) = (name.into(), unit.into(), true);
     inferno::flamegraph::from_lines(&mut options, lines.lines(), &mut svg)?;

@@ -39,6 +39,10 @@ impl View for Memstat<'_> {
         })
     }
 
+    fn style(&self) -> super::Style {
+        super::Style::REPEATING
+    }
+
     fn show(&mut self, findings: Option<Findings>, about: &About, output: &mut Output) -> Result<()> {
         let mut report = match findings {
             Some(Findings::Heap(report)) => report,
@@ -98,20 +102,23 @@ impl View for MemPoint<'_> {
         Subject::Keys(KeysRequest { filter: self.0.filter.clone().unwrap_or_default(), leak_age })
     }
 
+    fn style(&self) -> super::Style {
+        super::Style::REPEATING
+    }
+
     fn show(&mut self, findings: Option<Findings>, about: &About, output: &mut Output) -> Result<()> {
         let mut report = match findings {
             Some(Findings::Keys(report)) => report,
             None => Default::default(),
             Some(_) => return unexpected(),
         };
+        if self.0.output.is_some() && about.is_last {
+            render::warn("warning: mempoint has no stacks, so -o writes nothing");
+        }
         if report.rows.is_empty() && !output.is_json() && about.coverage.is_none() {
             // UbDiag prints nothing until an event arrives.
-            let advice = if self.0.filter.is_some() {
-                "no MemPoint key matches the filter"
-            } else {
-                "no object has entered a MemPoint"
-            };
-            about.notes.iter().map(String::as_str).chain([advice]).filter(|_| about.is_last).for_each(render::warn);
+            let advice = self.0.filter.as_ref().map(|_| "no MemPoint key matches the filter");
+            about.notes.iter().map(String::as_str).chain(advice).filter(|_| about.is_last).for_each(render::warn);
             return Ok(());
         }
         output.emit(&Keys::new(&mut report, Style::new(self.0, about, &mut self.1)))

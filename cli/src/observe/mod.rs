@@ -1,28 +1,61 @@
 //! Running an observation here, on one node or on many, and printing its reports.
 
-mod launch;
+pub mod cachestat;
+pub mod launch;
 pub mod memory;
+mod notes;
 mod place;
+pub mod profile;
 
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
-use ubdiag_protocol::report::{Apart, Coverage, Findings, Observation, Observed, ProcessName, Step, Subject, Targets};
+use anyhow::{Result, anyhow, bail, ensure};
+use ubdiag_protocol::report::{
+    Apart, Coverage, Findings, Globs, Observation, Observed, Scope, Step, Subject, Targets, Window,
+};
 
-pub use self::launch::run;
-use self::place::Place;
+use self::launch::Launched;
+use self::place::{Answer, Place};
 use crate::args::observe::{Across, Common, OneHost};
 use crate::cluster::client::Client;
 use crate::render::{self, Output};
 use crate::stop;
 
+/// Of a job on many nodes that has no standing figures to fall back on.
+const CLUSTER_DURATION: Duration = Duration::from_secs(10);
+
 /// One kind of report, from its request to its printing.
 pub trait View {
     fn subject(&self, reach: Reach, duration: Option<Duration>) -> Subject;
+    fn style(&self) -> Style;
     /// `findings` is `None` if no process had any.
     fn show(&mut self, findings: Option<Findings>, about: &About, output: &mut Output) -> Result<()>;
+    /// The part of the findings that is to be compared with the rest.
+    fn take_own(&mut self, _: Option<Findings>) -> Result<()> {
+        Ok(())
+    }
     /// How programs come to be in the cluster's report without a job.
-    fn standing_advice(&self) -> &'static str;
+    fn standing_advice(&self) -> &'static str {
+        "name one with --program"
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Style {
+    /// It reports at each interval, and the agents collect it by themselves.
+    pub repeats: bool,
+    /// On a terminal each report takes the place of the last.
+    pub redraws: bool,
+    /// `--tid` and `--all`
+    pub takes_threads: bool,
+    /// The coordinators keep it over time.
+    pub has_history: bool,
+}
+
+impl Style {
+    const REPEATING: Self = Self { repeats: true, redraws: true, takes_threads: false, has_history: false };
+    const AT_THE_END: Self = Self { repeats: false, redraws: false, takes_threads: true, has_history: false };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,40 +69,53 @@ pub enum Reach {
 pub struct About {
     /// Of a report on the cluster.
     pub coverage: Option<Coverage>,
+    pub window: Option<Window>,
     pub apart: Apart,
     pub notes: Vec<String>,
     pub is_last: bool,
 }
 
-pub fn on_one_host(common: &Common, host: &OneHost, view: &mut impl View) -> Result<()> {
+/// With a `command`, that is launched and is the target.
+pub fn on_one_host(common: &Common, host: &OneHost, command: &[OsString], view: &mut impl View) -> Result<()> {
     stop::block_on(async {
         let mut client = host.node.as_ref().map(|_| Client::open(&host.operator)).transpose()?;
         let (place, reach) = match host.node.clone().zip(client.as_mut()) {
             Some((name, client)) => (Place::on_node(client, name), Reach::Node),
             None => (Place::here(crate::config::Config::for_command(&host.settings)?.region), Reach::Here),
         };
-        let is_single = common.format.json && common.duration.is_some();
-        let mut session = Session::new(place, common, view, reach, Apart::Processes);
-        session.run(Some(host.interval).filter(|_| !is_single)).await
+        let repeats = view.style().repeats && !(common.format.json && common.duration.is_some());
+        let mut session = Session::new(place, common, view, reach, Apart::Processes)?;
+        if session.observation.subject == Subject::Events {
+            return session.standing().await;
+        }
+        session.launched = (!command.is_empty()).then(|| Launched::prepare(command, common.format.json)).transpose()?;
+        if let Some(launched) = &session.launched {
+            session.observation.targets = Targets::Launched(launched.pid());
+        }
+        session.run(Some(host.interval).filter(|_| repeats), None).await
     })
 }
 
-pub async fn across(client: &mut Client, options: &Across, view: &mut impl View) -> Result<()> {
-    let place = Place::in_cluster(client, options.nodes.narrow(options.window.scope())?);
-    let mut session = Session::new(place, &options.common, view, Reach::Cluster, options.by.unwrap_or_default());
-    if options.window.is_given() {
-        session.notes.push("these are the figures of now; 'cluster growth' looks back over a window".into());
+/// With `against_peers`, the nodes that `--node` names are compared with all others.
+pub async fn across(client: &mut Client, options: &Across, against_peers: bool, view: &mut impl View) -> Result<()> {
+    let (chosen, style) = (options.nodes.narrow(options.window.scope())?, view.style());
+    let scope = if against_peers { Scope { nodes: Globs::default(), ..chosen.clone() } } else { chosen.clone() };
+    let mut session = Session::new(
+        Place::in_cluster(client, scope),
+        &options.common,
+        view,
+        Reach::Cluster,
+        options.by.unwrap_or_default(),
+    )?;
+    if !style.repeats {
+        session.observation.duration.get_or_insert(CLUSTER_DURATION);
     }
-    if options.common.duration.is_some() {
-        return session.run(None).await;
+    let is_job = session.observation.duration.is_some();
+    ensure!(is_job || !options.common.all && options.common.tid.is_none(), "--all and --tid need --duration");
+    if options.window.is_given() && (is_job || !style.has_history) {
+        session.notes.push("the window is not used: these are the figures of now".into());
     }
-    let (observed, coverage) = session.place.ask(Step::Standing(Box::new(session.observation.clone()))).await?;
-    if observed.processes == 0 {
-        session
-            .notes
-            .push(format!("the agents have nothing on a matching process; {}", session.view.standing_advice()));
-    }
-    session.show(observed, coverage, true)
+    if is_job { session.run(None, against_peers.then_some(chosen)).await } else { session.standing().await }
 }
 
 struct Session<'a, V> {
@@ -78,74 +124,100 @@ struct Session<'a, V> {
     view: &'a mut V,
     output: Output,
     notes: Vec<String>,
+    launched: Option<Launched>,
 }
 
 impl<'a, V: View> Session<'a, V> {
-    fn new(place: Place<'a>, common: &Common, view: &'a mut V, reach: Reach, apart: Apart) -> Self {
-        let (subject, duration) = (view.subject(reach, common.duration), common.duration);
-        let observation =
-            Observation { targets: common.targets(), subject, duration, max_overhead: common.max_overhead, apart };
-        Self { place, observation, view, output: Output::new(&common.format), notes: Vec::new() }
+    fn new(place: Place<'a>, common: &Common, view: &'a mut V, reach: Reach, apart: Apart) -> Result<Self> {
+        let (targets, subject, duration) = (common.targets(), view.subject(reach, common.duration), common.duration);
+        let is_of_processes = !matches!(targets, Targets::Thread(_) | Targets::Host);
+        ensure!(
+            is_of_processes || view.style().takes_threads,
+            "{} observes whole processes; use --pid or --program",
+            subject.command()
+        );
+        let observation = Observation { targets, subject, duration, max_overhead: common.max_overhead, apart };
+        Ok(Self { place, observation, view, output: Output::new(&common.format), notes: Vec::new(), launched: None })
     }
 
-    /// With an `interval` it also reports on the way.
-    async fn run(&mut self, interval: Option<Duration>) -> Result<()> {
-        let (interrupted, apart) = (stop::on_signal()?, self.observation.apart);
-        let (started, coverage) = self.place.ask(Step::Start(Box::new(self.observation.clone()))).await?;
-        if started.processes == 0 {
-            return Err(self.explain_nothing(&started, coverage));
+    async fn standing(&mut self) -> Result<()> {
+        let answer = self.place.ask(Step::Standing(Box::new(self.observation.clone()))).await?;
+        if answer.observed.processes == 0 {
+            self.notes.push(format!("the agents have nothing on a matching process; {}", self.view.standing_advice()));
         }
-        let plural = if started.processes == 1 { "" } else { "es" };
-        render::print_to_stderr(&format!("ubdiag: attached to {} process{plural}\n", started.processes));
-        let duration = self.observation.duration;
+        self.show(answer, true)
+    }
+
+    /// With an `interval` it also reports on the way. `own` are the nodes to compare with the rest.
+    async fn run(&mut self, interval: Option<Duration>, own: Option<Scope>) -> Result<()> {
+        let (interrupted, apart, duration) = (stop::on_signal()?, self.observation.apart, self.observation.duration);
+        let started = self.place.ask(Step::Start(Box::new(self.observation.clone()))).await?;
+        let processes = started.observed.processes;
+        if processes == 0 {
+            return Err(self.explain_nothing(started));
+        }
+        let whom = if processes == 1 { self.observation.targets.to_string() } else { format!("{processes} processes") };
+        let until = if duration.is_none() && interval.is_none() && self.launched.is_none() {
+            "; Ctrl-C ends it and prints the report"
+        } else {
+            ""
+        };
+        render::print_to_stderr(&format!("ubdiag: attached to {}{until}\n", render::safe(&whom)));
+        self.launched.as_ref().map(Launched::release).transpose()?;
         let followed = tokio::select! {
             () = interrupted => Ok(()),
             () = stop::after(duration) => Ok(()),
             followed = self.follow(interval) => followed,
         };
         // Also after a failure, so that the probes come out at once.
-        let finished = self.place.ask(Step::Finish(apart)).await;
-        let (finished, coverage) = followed.and(finished)?;
-        if finished.processes == 0 && (coverage.is_none() || !finished.failures.is_empty()) {
-            return Err(describe(&finished.failures)
+        let finished = followed.and(self.place.ask(Step::Finish(apart)).await)?;
+        self.notes.extend(self.launched.take().map(Launched::end).transpose()?.flatten());
+        let Observed { processes: left, failures, .. } = &finished.observed;
+        if *left == 0 && (finished.coverage.is_none() || !failures.is_empty()) {
+            return Err(notes::first_failure(failures)
                 .unwrap_or(anyhow!("the job is gone: its agent restarted, or did not hear from us in time")));
         }
-        if let Some(lost @ 1..) = started.processes.checked_sub(finished.processes + finished.failures.len() as u32) {
+        if let Some(lost @ 1..) = processes.checked_sub(left + failures.len() as u32) {
             self.notes.push(format!("{lost} processes are left out, as their agents restarted or fell silent"));
         }
-        self.show(finished, coverage, true)
+        if let Some(own) = own {
+            self.place.narrow(own);
+            self.view.take_own(self.place.ask(Step::Finish(apart)).await?.observed.findings)?;
+        }
+        self.show(finished, true)
     }
 
     /// Returns when all targets have ended.
     async fn follow(&mut self, interval: Option<Duration>) -> Result<()> {
-        let began = Instant::now();
-        let is_before_the_end = |due: &Duration| self.observation.duration.is_none_or(|duration| *due < duration);
-        let (mut due, duration) = (interval.filter(is_before_the_end), self.observation.duration);
+        let (began, duration) = (Instant::now(), self.observation.duration);
+        let is_before_the_end = |due: &Duration| duration.is_none_or(|duration| *due < duration);
+        let mut due = interval.filter(is_before_the_end);
         loop {
             let until_due = due.map_or(Duration::MAX, |due| due.saturating_sub(began.elapsed()));
             tokio::time::sleep(until_due.min(self.place.pulse())).await;
             let is_due = due.is_some_and(|due| due <= began.elapsed());
-            let (observed, coverage) =
-                self.place.ask(if is_due { Step::Look(self.observation.apart) } else { Step::Renew }).await?;
-            if observed.running == 0 && coverage.as_ref().is_none_or(|coverage| coverage.missing.is_empty())
-                || is_due && observed.processes == 0
-            {
+            let answer = self.place.ask(if is_due { Step::Look(self.observation.apart) } else { Step::Renew }).await?;
+            let have_all_answered = answer.coverage.as_ref().is_none_or(|coverage| coverage.missing.is_empty());
+            if answer.observed.running == 0 && have_all_answered || is_due && answer.observed.processes == 0 {
                 return Ok(());
             }
             if is_due {
-                self.output.repeat();
-                self.show(observed, coverage, false)?;
-                let next =
-                    due.zip(interval).map(|(due, interval)| (due + interval).max(began.elapsed() + interval / 2));
-                due = next.filter(|&next| duration.is_none_or(|duration| next < duration));
+                if self.view.style().redraws {
+                    self.output.repeat();
+                }
+                self.show(answer, false)?;
+                due = due
+                    .zip(interval)
+                    .map(|(due, interval)| (due + interval).max(began.elapsed() + interval / 2))
+                    .filter(is_before_the_end);
             }
         }
     }
 
-    fn explain_nothing(&self, started: &Observed, coverage: Option<Coverage>) -> anyhow::Error {
+    fn explain_nothing(&self, Answer { observed, coverage, .. }: Answer) -> anyhow::Error {
         let silent = coverage.map(|coverage| coverage.notes.join("; ")).filter(|notes| !notes.is_empty());
         let silent = silent.map_or(String::new(), |notes| format!(" ({notes})"));
-        describe(&started.failures).unwrap_or_else(|| match &self.observation.targets {
+        notes::first_failure(&observed.failures).unwrap_or_else(|| match &self.observation.targets {
             Targets::Watched => anyhow!("the agents watch no process{silent}; name one with --program"),
             targets => {
                 anyhow!("no running process matches {targets}{silent}; --program takes whole names, with * and ?")
@@ -153,39 +225,20 @@ impl<'a, V: View> Session<'a, V> {
         })
     }
 
-    fn show(&mut self, observed: Observed, coverage: Option<Coverage>, is_last: bool) -> Result<()> {
+    fn show(&mut self, Answer { observed, coverage, window }: Answer, is_last: bool) -> Result<()> {
         let failures =
             observed.failures.into_iter().map(|(process, cause)| (process, format!("not observed: {cause}")));
-        let notes = self.notes.iter().cloned().chain(condense(failures.chain(observed.notes).collect())).collect();
+        let notes =
+            self.notes.iter().cloned().chain(notes::condense(failures.chain(observed.notes).collect())).collect();
         if is_last {
             self.output.stop_repeating()?;
         }
         self.view.show(
             observed.findings,
-            &About { coverage, apart: self.observation.apart, notes, is_last },
+            &About { coverage, window, apart: self.observation.apart, notes, is_last },
             &mut self.output,
         )
     }
-}
-
-fn describe(failures: &[(ProcessName, String)]) -> Option<anyhow::Error> {
-    condense(failures.to_vec()).into_iter().next().map(anyhow::Error::msg)
-}
-
-/// A thousand nodes with the same trouble take one line.
-fn condense(mut notes: Vec<(ProcessName, String)>) -> Vec<String> {
-    const MOST: usize = 20;
-    notes.sort();
-    let mut counted = Vec::from_iter(notes.into_iter().map(|(process, note)| (process, note, 0)));
-    let without_figures = |(_, note, _): &(_, String, _)| note.replace(|letter: char| letter.is_ascii_digit(), "");
-    ubdiag_protocol::report::merge_by_key(&mut counted, without_figures, |first, _| first.2 += 1);
-    let more =
-        counted.len().checked_sub(MOST).filter(|&more| more > 0).map(|more| format!("{more} more notes are left out"));
-    let line = |(process, note, others)| match others {
-        0 => format!("{process}: {note}"),
-        others => format!("{process} and {others} more: {note}"),
-    };
-    counted.into_iter().take(MOST).map(line).chain(more).collect()
 }
 
 fn unexpected<T>() -> Result<T> {

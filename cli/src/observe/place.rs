@@ -6,10 +6,17 @@ use anyhow::{Context, Result};
 use ubdiag_agent::Job;
 use ubdiag_agent::perfpoint::Region;
 use ubdiag_protocol::message::{Request, Response};
-use ubdiag_protocol::report::{Coverage, JobId, Nodes, Observed, Scope, Step};
+use ubdiag_protocol::report::{Coverage, JobId, Nodes, Observed, ObservedNodes, Scope, Step, Window};
 use ubdiag_protocol::trust::Secret;
 
 use crate::cluster::client::{Client, unexpected};
+
+pub struct Answer {
+    pub observed: Observed,
+    /// Of many nodes.
+    pub coverage: Option<Coverage>,
+    pub window: Option<Window>,
+}
 
 pub enum Place<'a> {
     Here { region: Box<Region>, job: Option<Job> },
@@ -37,27 +44,38 @@ impl<'a> Place<'a> {
     /// How often to ask whether the targets are still there, which also keeps the job alive.
     pub fn pulse(&self) -> Duration {
         Duration::from_millis(match self {
-            Self::Here { .. } => 50,
+            Self::Here { .. } => 10,
             Self::There { nodes: Nodes::One(_), .. } => 500,
             Self::There { .. } => 2000,
         })
     }
 
-    pub async fn ask(&mut self, step: Step) -> Result<(Observed, Option<Coverage>)> {
-        match (self, step) {
+    /// Later steps go to these nodes only.
+    pub fn narrow(&mut self, scope: Scope) {
+        if let Self::There { nodes, .. } = self {
+            *nodes = Nodes::In(scope);
+        }
+    }
+
+    pub async fn ask(&mut self, step: Step) -> Result<Answer> {
+        let observed = match (self, step) {
+            (Self::Here { .. }, Step::Standing(_)) => ubdiag_agent::list_events(),
             (Self::Here { region, job }, Step::Start(observation)) => {
                 let (started, observed) = Job::start(*observation, region, &[])?;
                 *job = Some(started);
-                Ok((observed, None))
+                observed
             }
-            (Self::Here { job, .. }, step) => Ok((job.as_ref().context("no job has been started")?.ask(step)?, None)),
+            (Self::Here { job, .. }, step) => job.as_ref().context("no job has been started")?.ask(step)?,
             (Self::There { client, nodes, job }, step) => {
                 match client.call(&Request::Observe { nodes: nodes.clone(), job: *job, step }).await? {
-                    Response::Observed(observed) => Ok((observed, None)),
-                    Response::ObservedNodes(found) => Ok((found.observed, Some(found.coverage))),
-                    _ => Err(unexpected()),
+                    Response::Observed(observed) => observed,
+                    Response::ObservedNodes(ObservedNodes { observed, coverage, window }) => {
+                        return Ok(Answer { observed, coverage: Some(coverage), window });
+                    }
+                    _ => return Err(unexpected()),
                 }
             }
-        }
+        };
+        Ok(Answer { observed, coverage: None, window: None })
     }
 }

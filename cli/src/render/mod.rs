@@ -1,13 +1,16 @@
 //! Turning reports into tables, CSV and JSON. A report looks the same wherever it was made.
 
 pub mod cluster;
+pub mod counters;
 mod csv;
 pub mod history;
 pub mod memory;
 mod observed;
 pub mod points;
+pub mod profile;
 pub mod requests;
 mod table;
+pub mod timeline;
 pub mod units;
 
 use std::borrow::Cow;

@@ -288,16 +288,9 @@ pub fn perfetto(report: &TraceReport) -> String {
     for (process, stages) in (1..).zip(stages.chunk_by(|a, b| (&a.node, a.pid) == (&b.node, b.pid))) {
         let name = format!("{} {} (pid {})", stages[0].node, stages[0].series.program, stages[0].pid);
         events.push(json!({ "ph": "M", "name": "process_name", "pid": process, "args": { "name": name } }));
-        // For each track, the ends of the slices that are open on it.
-        let mut tracks = Vec::<Vec<u64>>::new();
+        let mut tracks = crate::export::perfetto::Tracks::default();
         for stage in stages {
-            tracks.iter_mut().for_each(|open| open.retain(|&end| end > stage.start_ns));
-            let track = tracks
-                .iter()
-                .position(|open| open.last().is_none_or(|&end| end >= end_ns(stage)))
-                .unwrap_or(tracks.len());
-            tracks.resize(tracks.len().max(track + 1), Vec::new());
-            tracks[track].push(end_ns(stage));
+            let track = tracks.place(stage.start_ns, end_ns(stage));
             events.push(json!({
                 "ph": "X", "name": stage_name(&stage.series), "pid": process, "tid": process * 1000 + track,
                 "ts": (stage.start_ns - origin_ns) as f64 / 1e3, "dur": stage.duration_ns as f64 / 1e3,

@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ubdiag_analysis::growth::{self, Growth, Level, SHORTEST_SECONDS};
-use ubdiag_protocol::report::{
-    GrowingHolder, GrowthQuery, GrowthReport, GrowthRow, GrowthVerdict, Moment, ProcessName, Window,
-};
+use ubdiag_protocol::report::{GrowingHolder, GrowthQuery, GrowthReport, GrowthRow, GrowthVerdict, ProcessName};
 use ubdiag_protocol::vitals::HolderName;
 
 use super::{Context, QueryError};
@@ -23,6 +21,7 @@ struct Judged<'a> {
     track: &'a Track,
     samples: &'a [Sample],
     growth: Option<Growth>,
+    is_of_key_only: bool,
 }
 
 pub fn growth(
@@ -37,8 +36,7 @@ pub fn growth(
         coverage: super::coverage::of(view, &plan, context, &query.scope),
         ..Default::default()
     };
-    // Samples need not wait for a second to be sealed.
-    let window = Window { to: if query.scope.to == Moment::Ago(0) { u64::MAX } else { plan.window.to }, ..plan.window };
+    let window = super::of_samples(&plan, &query.scope);
     let labels: HashMap<_, _> =
         context.members.iter().map(|member| (&*member.node.name, &member.node.labels)).collect();
     let is_asked = |node: &str| labels.get(node).is_some_and(|labels| query.scope.admits(node, labels));
@@ -49,6 +47,7 @@ pub fn growth(
             let levels = Vec::from_iter(samples.iter().map(|sample| (sample.second, sample.levels.private_bytes)));
             if growth::span(&levels) >= SHORTEST_SECONDS {
                 report.judged += u32::from(is_asked(name));
+                let own = growth::find(&levels);
                 // Memory that is not touched, or is not the process's own, shows only under its key.
                 let of_keys = || {
                     holders(track, samples, true)
@@ -59,7 +58,8 @@ pub fn growth(
                     node: name,
                     track,
                     samples,
-                    growth: growth::find(&levels).or_else(of_keys),
+                    growth: own.or_else(of_keys),
+                    is_of_key_only: own.is_none(),
                 });
             } else {
                 report.too_young += u32::from(is_asked(name) && !samples.is_empty());
@@ -101,7 +101,7 @@ fn holders<'a>(
 
 /// `peers` are their rates, in order.
 fn row(
-    &Judged { node, track, samples, .. }: &Judged,
+    &Judged { node, track, samples, is_of_key_only, .. }: &Judged,
     Growth { since, bytes_per_second }: Growth,
     peers: &[f64],
 ) -> GrowthRow {
@@ -134,6 +134,7 @@ fn row(
         peers_bytes_per_second: median,
         ceiling: track.ceiling,
         has_exited: track.has_exited,
+        is_of_key_only,
         key: culprit(true),
         site: culprit(false),
     }

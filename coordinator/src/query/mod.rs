@@ -1,6 +1,7 @@
 //! Reports from history. These are functions of the stored blocks and of who is enrolled, and of nothing else.
 
 mod correlate;
+mod counters;
 mod coverage;
 mod growth;
 mod merge;
@@ -16,6 +17,7 @@ use ubdiag_protocol::report::{
 use ubdiag_protocol::summary::Figures;
 
 pub use correlate::correlate;
+pub use counters::counters;
 pub use coverage::Member;
 pub use growth::growth;
 pub use requests::{tail, traces};
@@ -160,6 +162,11 @@ fn no_calls_there(query: &PointQuery) -> String {
     format!(
         "{point} has no calls in this window on the chosen nodes and programs; 'ubdiag cluster show --by node' says where it has"
     )
+}
+
+/// The window for the agents' vitals, which need not wait for a second to be sealed.
+fn of_samples(plan: &Plan, scope: &Scope) -> Window {
+    Window { to: if scope.to == Moment::Ago(0) { u64::MAX } else { plan.window.to }, ..plan.window }
 }
 
 /// Returns the item's place.

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use ubdiag_protocol::message::{Answer, NodeRequest, Response};
-use ubdiag_protocol::report::{Coverage, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step};
+use ubdiag_protocol::report::{Coverage, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step, Subject};
 
 use super::Coordinator;
 use crate::control::Caller;
+use crate::query;
 
 const NODES_AT_ONCE: usize = 512;
 /// Rows are merged after this many answers, so that a large cluster's do not pile up.
@@ -33,7 +34,16 @@ impl Coordinator {
                 self.node_row(&name)?;
                 self.observe_on(&name, job, &step).await.map(Response::Observed)
             }
-            Nodes::In(scope) => Ok(Response::ObservedNodes(self.observe_in(&scope, job, &step).await)),
+            Nodes::In(scope) => match step {
+                Step::Standing(observation) if matches!(observation.subject, Subject::Counters(_)) => {
+                    let nodes = self.vitals.nodes();
+                    let run = move |view: &_, context: &_| {
+                        query::counters(view, context, &nodes, (&scope, &observation.targets, observation.apart))
+                    };
+                    self.query(run).await.map(Response::ObservedNodes)
+                }
+                step => Ok(Response::ObservedNodes(self.observe_in(&scope, job, &step).await)),
+            },
         }
     }
 
@@ -80,7 +90,7 @@ impl Coordinator {
         coverage
             .notes
             .extend((coverage.expected == 0).then(|| "no node matches; 'ubdiag cluster nodes' lists them".into()));
-        ObservedNodes { observed, coverage }
+        ObservedNodes { observed, coverage, window: None }
     }
 
     fn names_in(&self, scope: &Scope) -> Vec<String> {

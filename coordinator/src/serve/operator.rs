@@ -107,7 +107,7 @@ impl Coordinator {
     }
 
     /// Runs off the threads that ingest, and only a few at once.
-    async fn query<T: Send + 'static>(
+    pub(super) async fn query<T: Send + 'static>(
         &self,
         run: impl Fn(&View, &Context) -> Result<T, QueryError> + Send + 'static,
     ) -> Result<T, String> {
@@ -164,7 +164,7 @@ impl Coordinator {
             Response::Node(Box::new(NodeReport {
                 node,
                 processes,
-                watched: self.vitals.watched(name),
+                watched: self.vitals.watched(name, own.window),
                 own,
                 cluster: cluster.points,
             }))

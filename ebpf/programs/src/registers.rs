@@ -27,6 +27,9 @@ mod place {
 
 pub use place::RETURN_BYTES;
 
+/// Those of the saved registers that unwinding needs end here.
+pub const WORDS: usize = 1 + if place::IP > place::SP { place::IP } else { place::SP };
+
 #[derive(Clone, Copy)]
 pub struct Saved(pub *const u64);
 

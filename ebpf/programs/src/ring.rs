@@ -13,7 +13,7 @@ use crate::shared::{Event, MOST_STACK_BYTES, STACK_PAGE_BITS, count};
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 #[map]
-static COUNTS: Array<u64> = Array::with_max_entries(3, 0);
+static COUNTS: Array<u64> = Array::with_max_entries(4, 0);
 #[map]
 static STACK_TOPS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(16384, 0);
 
@@ -94,7 +94,7 @@ fn send_within<const ROOM: u64>(event: &Event, stack_bytes: u64, began_ns: u64, 
         if record.is_null() {
             return false;
         }
-        record.write(*event);
+        record.write(Event { dropped: COUNTS.get(count::DROPPED).map_or(0, |&dropped| dropped as u16), ..*event });
         // Read back, so that the compiler keeps the bound that the verifier wants to see.
         let bytes = (&raw const stack_bytes).read_volatile().min(ROOM) as u32;
         if ROOM > 0 && bpf_probe_read_user(record.add(1).cast(), bytes, event.registers.sp as *const _) == 0 {

@@ -1,7 +1,7 @@
 //! Calls of the allocator, and MemPoint's USDT probes. One program serves all sites and looks up what each means,
 //! since attach cookies need Linux 5.15.
 
-use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_ktime_get_ns, bpf_probe_read_user};
+use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_probe_read_user};
 use aya_ebpf::macros::{map, raw_tracepoint, uprobe, uretprobe};
 use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext, RetProbeContext};
@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 
 use crate::registers::{RETURN_BYTES, Saved};
 use crate::shared::{Event, Settings, Site, count, site, stack};
-use crate::{SETTINGS, ring, target_thread};
+use crate::{SETTINGS, current_ids, now_ns, ring};
 
 #[map]
 static SITES: HashMap<u64, Site> = HashMap::with_max_entries(1024, 0);
@@ -17,10 +17,11 @@ static SITES: HashMap<u64, Site> = HashMap::with_max_entries(1024, 0);
 #[map]
 static DESTINATIONS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(4096, 0);
 
+/// The current thread, if it is one of the target's. A return probe runs the programs of all who probe that function.
 #[inline(always)]
-fn now_ns() -> u64 {
-    // SAFETY: the helper takes nothing.
-    unsafe { bpf_ktime_get_ns() }
+fn target_thread(settings: &Settings) -> Option<u32> {
+    let (pid, tid) = current_ids(settings);
+    (pid == settings.pid).then_some(tid)
 }
 
 #[uprobe]

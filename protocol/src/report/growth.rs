@@ -41,6 +41,8 @@ pub struct GrowthRow {
     pub peers_bytes_per_second: Option<f64>,
     pub ceiling: Option<Ceiling>,
     pub has_exited: bool,
+    /// Its private memory does not grow, so the rate is that of a MemPoint key.
+    pub is_of_key_only: bool,
     pub key: Option<GrowingHolder>,
     pub site: Option<GrowingHolder>,
 }
@@ -48,7 +50,7 @@ pub struct GrowthRow {
 impl GrowthRow {
     pub fn seconds_to_limit(&self) -> Option<u64> {
         self.ceiling
-            .filter(|_| !self.has_exited)
+            .filter(|_| !self.has_exited && !self.is_of_key_only)
             .map(|ceiling| (ceiling.free_bytes as f64 / self.bytes_per_second) as u64)
     }
 }
@@ -70,6 +72,8 @@ pub struct WatchedRow {
     pub program: String,
     pub levels: Levels,
     pub holders: Vec<(Arc<HolderName>, u64)>,
+    /// Over the window.
+    pub counters: Option<super::Counters>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

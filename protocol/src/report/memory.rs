@@ -168,6 +168,8 @@ pub struct HeapProcess {
     /// `None` if the totals are exact.
     pub doubt: Option<Doubt>,
     pub dropped: u64,
+    /// Not all changes could be replayed.
+    pub peaks_may_be_low: bool,
     /// `None` if its mappings could not be read.
     pub resident: Option<Resident>,
 }

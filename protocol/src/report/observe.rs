@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Coverage, Globs, HeapReport, HeapRequest, KeysReport, KeysRequest, Scope};
+use super::{
+    CountersReport, CountersRequest, Coverage, Globs, HeapReport, HeapRequest, KeysReport, KeysRequest, ListedEvent,
+    ProfileReport, ProfileRequest, Scope, Timeline, TimelineRequest, Window,
+};
 
 /// A job on a node ends when nobody has asked after it for this long.
 pub const JOB_LEASE: Duration = Duration::from_secs(15);
@@ -17,12 +20,30 @@ pub enum Targets {
     Programs(Globs),
     /// Those that the agent watches anyway.
     Watched,
+    Thread(u32),
+    /// A process that is about to execute a program, and all that it starts.
+    Launched(u32),
+    Host,
+}
+
+impl Targets {
+    /// Whether a watched process with these names is among them.
+    pub fn admit(&self, pid: u32, names: impl IntoIterator<Item: AsRef<str>>) -> bool {
+        match self {
+            Self::Pid(wanted) => pid == *wanted,
+            Self::Programs(globs) => names.into_iter().any(|name| globs.matches(name.as_ref())),
+            Self::Watched => true,
+            Self::Thread(_) | Self::Launched(_) | Self::Host => false,
+        }
+    }
 }
 
 impl std::fmt::Display for Targets {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
-            Self::Pid(pid) => write!(formatter, "pid {pid}"),
+            Self::Pid(pid) | Self::Launched(pid) => write!(formatter, "pid {pid}"),
+            Self::Thread(tid) => write!(formatter, "thread {tid}"),
+            Self::Host => write!(formatter, "the whole host"),
             Self::Programs(globs) => write!(formatter, "{:?}", Vec::<String>::from(globs.clone()).join(",")),
             Self::Watched => write!(formatter, "the watched processes"),
         }
@@ -33,6 +54,11 @@ impl std::fmt::Display for Targets {
 pub enum Subject {
     Heap(HeapRequest),
     Keys(KeysRequest),
+    Counters(CountersRequest),
+    Profile(ProfileRequest),
+    Timeline(TimelineRequest),
+    /// The events that a profile can sample.
+    Events,
 }
 
 impl Subject {
@@ -40,6 +66,9 @@ impl Subject {
         match self {
             Self::Heap(_) => "memstat",
             Self::Keys(_) => "mempoint",
+            Self::Counters(_) => "cachestat",
+            Self::Profile(_) | Self::Events => "profile",
+            Self::Timeline(_) => "timeline",
         }
     }
 }
@@ -87,7 +116,8 @@ impl Step {
 
     /// Whether it may put probes into a program.
     pub fn is_for_admins(&self) -> bool {
-        let may_probe = |subject: &Subject| !matches!(subject, Subject::Keys(KeysRequest { leak_age: None, .. }));
+        let may_probe =
+            |subject: &Subject| !matches!(subject, Subject::Keys(KeysRequest { leak_age: None, .. }) | Subject::Events);
         matches!(self, Self::Start(observation) if may_probe(&observation.subject))
     }
 }
@@ -106,6 +136,7 @@ pub struct ProcessName {
     /// Empty on this host.
     pub node: String,
     pub program: String,
+    /// 0 for the whole host.
     pub pid: u32,
 }
 
@@ -122,7 +153,10 @@ impl ProcessName {
 
 impl std::fmt::Display for ProcessName {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "{} (pid {})", self.program, self.pid)?;
+        match self.pid {
+            0 => formatter.write_str(&self.program)?,
+            pid => write!(formatter, "{} (pid {pid})", self.program)?,
+        }
         if self.node.is_empty() { Ok(()) } else { write!(formatter, " on {}", self.node) }
     }
 }
@@ -153,6 +187,10 @@ impl Origin {
 pub enum Findings {
     Heap(HeapReport),
     Keys(KeysReport),
+    Counters(CountersReport),
+    Profile(ProfileReport),
+    Timelines(Vec<Timeline>),
+    Events(Vec<ListedEvent>),
 }
 
 impl Findings {
@@ -160,6 +198,9 @@ impl Findings {
         match (self, other) {
             (Self::Heap(own), Self::Heap(other)) => own.absorb(other),
             (Self::Keys(own), Self::Keys(other)) => own.absorb(other),
+            (Self::Counters(own), Self::Counters(other)) => own.rows.extend(other.rows),
+            (Self::Profile(own), Self::Profile(other)) => own.absorb(other),
+            (Self::Timelines(own), Self::Timelines(other)) => own.extend(other),
             _ => {}
         }
     }
@@ -195,7 +236,9 @@ impl Observed {
         match &mut self.findings {
             Some(Findings::Heap(report)) => report.combine(apart),
             Some(Findings::Keys(report)) => report.combine(apart),
-            None => {}
+            Some(Findings::Counters(report)) => report.combine(apart),
+            Some(Findings::Profile(report)) => report.combine(apart),
+            Some(Findings::Timelines(_) | Findings::Events(_)) | None => {}
         }
     }
 
@@ -204,7 +247,16 @@ impl Observed {
         match &mut self.findings {
             Some(Findings::Heap(report)) => report.processes_mut().for_each(rename),
             Some(Findings::Keys(report)) => report.processes_mut().for_each(rename),
-            None => {}
+            Some(Findings::Counters(report)) => {
+                report.rows.iter_mut().map(|row| &mut row.origin.largest).for_each(rename)
+            }
+            Some(Findings::Profile(report)) => {
+                report.profiles.iter_mut().map(|profile| &mut profile.origin.largest).for_each(rename)
+            }
+            Some(Findings::Timelines(timelines)) => {
+                timelines.iter_mut().map(|timeline| &mut timeline.process).for_each(rename)
+            }
+            Some(Findings::Events(_)) | None => {}
         }
     }
 }
@@ -213,6 +265,8 @@ impl Observed {
 pub struct ObservedNodes {
     pub observed: Observed,
     pub coverage: Coverage,
+    /// Of what comes from history.
+    pub window: Option<Window>,
 }
 
 /// Merges the items of `list` that have equal keys.

@@ -12,6 +12,8 @@ pub type Stack = Vec<u32>;
 pub struct Frame {
     /// Empty if the file has no symbol there.
     pub function: String,
+    /// By the form of its symbol.
+    pub is_rust: bool,
     /// The source file and line.
     pub source: Option<(String, u32)>,
     /// The file name of the program or library.

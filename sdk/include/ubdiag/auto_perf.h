@@ -17,12 +17,12 @@
 
 namespace UbDiag::detail {
 
-static constexpr uint64_t perfKeysHash = HashOfAll({
-    uint64_t{0},
+using PerfKeysHash = std::integral_constant<uint64_t, HashOfAll({
+                                                          uint64_t{0},
 #define PERF_KEY_DEF(name, module, point) UBDIAG_KEY_HASH(module, point)
 #include UBDIAG_PERF_DEF_FILE
 #undef PERF_KEY_DEF
-});
+                                                      })>;
 
 }  // namespace UbDiag::detail
 
@@ -30,7 +30,7 @@ template <uint64_t>
 struct PerfKeys;
 
 template <>
-struct PerfKeys<UbDiag::detail::perfKeysHash> {
+struct PerfKeys<UbDiag::detail::PerfKeysHash::value> {
     enum class PerfKey : uint32_t {
         NONE = 0,
 #define PERF_KEY_DEF(name, module, point) name,
@@ -40,7 +40,7 @@ struct PerfKeys<UbDiag::detail::perfKeysHash> {
     };
 };
 
-using PerfKey = PerfKeys<UbDiag::detail::perfKeysHash>::PerfKey;
+using PerfKey = PerfKeys<UbDiag::detail::PerfKeysHash::value>::PerfKey;
 
 #ifndef UBDIAG_DISABLE
 

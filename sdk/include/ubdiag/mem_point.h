@@ -7,6 +7,13 @@
 #include "mem_point_keys.h"
 #include "ubdiag.h"
 
+// Or GCC warns when a buffer is tracked before it is filled.
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__)
+#define UBDIAG_NEVER_READS(argument) __attribute__((access(none, argument)))
+#else
+#define UBDIAG_NEVER_READS(argument)
+#endif
+
 namespace UbDiag {
 namespace detail {
 
@@ -34,11 +41,11 @@ static inline uint32_t IdOf(MemPointKey key) noexcept {
 /// Counts an object's bytes under a key, from its creation until it is destroyed or assigned over, on any thread.
 class MemPoint {
 public:
-    static MemPoint TrackBuffer(MemPointKey key, const void* address, uint64_t size) noexcept {
+    UBDIAG_NEVER_READS(2) static MemPoint TrackBuffer(MemPointKey key, const void* address, uint64_t size) noexcept {
         return MemPoint(detail::IdOf(key), reinterpret_cast<uintptr_t>(address), size);
     }
 
-    static MemPoint TrackValue(MemPointKey key, const void* address, uint64_t size) noexcept {
+    UBDIAG_NEVER_READS(2) static MemPoint TrackValue(MemPointKey key, const void* address, uint64_t size) noexcept {
         return TrackBuffer(key, address, size);
     }
 

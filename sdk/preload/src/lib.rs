@@ -7,7 +7,7 @@
 
 mod next;
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use ubdiag::heap::{allocated, countdown, forget, is_due, is_suspect, reallocate, sample};
@@ -74,24 +74,15 @@ c_allocators! {
     pvalloc(size) = size;
 }
 
-/// In a C program, a plug-in's `new` comes here although there is no next one. Only a failure needs the real thing.
+/// Without a next one the symbol is withdrawn, so `$plain` serves only what was bound to it before that.
 macro_rules! operators_new {
     ($($name:ident($size:ident $(, $argument:ident)*) = $plain:expr;)+) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name($size: usize $(, $argument: usize)*) -> Block {
-            type New = unsafe extern "C-unwind" fn(usize $(, $argument: usize)*) -> Block;
-            let call = |new: New| counted_once($size, || unsafe { new($size $(, $argument)*) });
-            if let Some(next) = unsafe { next!($name: New) } {
-                return call(next);
+            match unsafe { next!($name: unsafe extern "C-unwind" fn(usize $(, $argument: usize)*) -> Block) } {
+                Some(next) => counted_once($size, || unsafe { next($size $(, $argument)*) }),
+                None => Some($plain).filter(|block| !block.is_null() || stringify!($name).contains("nothrow")).unwrap_or_else(|| std::process::abort()),
             }
-            Some($plain).filter(|block| !block.is_null()).unwrap_or_else(|| {
-                let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).unwrap_or_default();
-                match next::in_private_cpp_library(name) {
-                    Some(real) => call(unsafe { std::mem::transmute::<Block, New>(real.as_ptr()) }),
-                    None if stringify!($name).contains("nothrow") => null_mut(),
-                    None => std::process::abort(),
-                }
-            })
         }
     )+};
 }

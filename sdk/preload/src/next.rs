@@ -1,9 +1,12 @@
 //! Finding the functions that ours stand in front of.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+const RTLD_DL_SYMENT: c_int = 1;
+const LOCAL_FUNCTION: u8 = 2;
 
 pub struct Next {
     name: &'static CStr,
@@ -16,12 +19,12 @@ pub struct Next {
 macro_rules! next {
     ($name:ident: $type:ty) => {{
         static NEXT: $crate::next::Next = $crate::next::Next::new(concat!(stringify!($name), "\0"));
-        extern "C" fn seek() {
-            NEXT.address();
+        extern "C" fn at_load() {
+            NEXT.withdraw_if_last();
         }
         #[used]
         #[unsafe(link_section = ".init_array")]
-        static AT_LOAD: extern "C" fn() = seek;
+        static AT_LOAD: extern "C" fn() = at_load;
         std::mem::transmute::<Option<std::ptr::NonNull<std::ffi::c_void>>, Option<$type>>(NEXT.address())
     }};
 }
@@ -42,30 +45,39 @@ impl Next {
     #[cold]
     #[inline(never)]
     extern "C" fn seek(&self) -> Option<NonNull<c_void>> {
-        if !self.has_been_sought.load(Relaxed) {
-            self.has_been_sought.store(true, Relaxed);
-            self.address.store(symbol(libc::RTLD_NEXT, self.name), Relaxed);
+        if !self.has_been_sought.swap(true, Relaxed) {
+            // SAFETY: the name is a string. A failure must not be left for the program's next `dlerror`.
+            ubdiag::heap::unsampled(|| unsafe {
+                self.address.store(libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()), Relaxed);
+                libc::dlerror();
+            });
         }
         NonNull::new(self.address.load(Relaxed))
     }
-}
 
-/// A function of a C++ library that only a plug-in has loaded.
-pub fn in_private_cpp_library(name: &CStr) -> Option<NonNull<c_void>> {
-    [c"libstdc++.so.6", c"libc++.so.1"].into_iter().find_map(|library| {
-        // SAFETY: nothing is loaded.
-        let handle = NonNull::new(unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })?;
-        NonNull::new(symbol(handle.as_ptr(), name))
-    })
-}
-
-fn symbol(handle: *mut c_void, name: &CStr) -> *mut c_void {
-    // SAFETY: the handle is valid. A failure must not be left for the program's next `dlerror`.
-    unsafe {
-        let address = libc::dlsym(handle, name.as_ptr());
-        if address.is_null() {
-            libc::dlerror();
+    /// A C program has no `operator new`, but a plug-in of it may bring its own, or its own jemalloc. Ours would come
+    /// first and have nothing to pass the call to. So our symbol is made local, which the dynamic linker passes over.
+    pub fn withdraw_if_last(&self) {
+        if self.address().is_some() {
+            return;
         }
-        address
+        // SAFETY: the symbol is checked to be ours by its name and its file. Its page holds no code, and is read-only.
+        unsafe {
+            let (mut found, mut own): (libc::Dl_info, libc::Dl_info) = std::mem::zeroed();
+            let mut symbol: *mut libc::Elf64_Sym = null_mut();
+            let function = libc::dlsym(libc::RTLD_DEFAULT, self.name.as_ptr());
+            if libc::dladdr1(function, &mut found, (&raw mut symbol).cast(), RTLD_DL_SYMENT) != 0
+                && libc::dladdr(std::ptr::from_ref(self).cast(), &mut own) != 0
+                && (found.dli_fbase, symbol.is_null()) == (own.dli_fbase, false)
+                && CStr::from_ptr(found.dli_sname) == self.name
+            {
+                let (binding, size) = (&raw mut (*symbol).st_info, libc::sysconf(libc::_SC_PAGESIZE) as usize);
+                let page = binding.map_addr(|address| address & !(size - 1)).cast();
+                if libc::mprotect(page, size, libc::PROT_READ | libc::PROT_WRITE) == 0 {
+                    binding.write_volatile(LOCAL_FUNCTION);
+                    libc::mprotect(page, size, libc::PROT_READ);
+                }
+            }
+        }
     }
 }

@@ -1,14 +1,19 @@
 //! Writing a board.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use crate::layout::board::{Head, Header, Kind, MAGIC, MOST_BYTES, Subject, UNIT};
 use crate::layout::text::Name;
 use crate::layout::{Shared, Word};
 use crate::sys::arena::Arena;
+use crate::sys::memory::MappedBox;
 use crate::sys::os;
 
 pub struct Board {
     pub arena: Arena,
     pub header: &'static Header,
+    /// False in a child that was forked without the handlers running, which still has its parent's file.
+    pub is_own: &'static AtomicBool,
     subject: Subject,
 }
 
@@ -18,7 +23,8 @@ impl Board {
         let header: &Header = Word::view(arena.allocate(size_of::<Header>())?.1)?;
         header.magic.set(MAGIC);
         Name::new(os::region_from_environment().unwrap_or_default().name().as_bytes()).store(&header.region);
-        let mut board = Self { arena, header, subject };
+        let mut board =
+            Self { arena, header, is_own: MappedBox::<AtomicBool>::zeroed().ok()?.wiped_on_fork().leak(), subject };
         board.publish();
         Some(board)
     }
@@ -27,6 +33,7 @@ impl Board {
     pub fn publish(&mut self) {
         self.arena.publish(self.subject.file_name());
         self.publish_length();
+        self.is_own.store(true, Relaxed);
     }
 
     /// Appends a record that `fill` completes. It is also given `extra_words` after the record.

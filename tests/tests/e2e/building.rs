@@ -111,8 +111,9 @@ fn every_form_of_the_cpp_interface_compiles_cleanly_and_records() {
 
 #[test]
 fn each_header_compiles_alone() {
-    for header in std::fs::read_dir(stage::prefix().join("include/ubdiag")).unwrap() {
-        let include = format!("-includeubdiag/{}", header.unwrap().file_name().display());
+    let files = std::fs::read_dir(stage::prefix().join("include/ubdiag")).unwrap().flatten();
+    for header in files.filter(|file| file.path().extension().unwrap() == "h") {
+        let include = format!("-includeubdiag/{}", header.file_name().display());
         for disable in ["-UUBDIAG_DISABLE", "-DUBDIAG_DISABLE"] {
             let arguments =
                 ["-fsyntax-only", "-DUBDIAG_PERF_DEF_FILE=\"plugin.def\"", disable, &include, "-xc++", "/dev/null"];

@@ -3,6 +3,7 @@
 mod access;
 mod across_hosts;
 mod building;
+mod cachestat;
 mod command_line;
 mod coordinators;
 mod guest;
@@ -15,6 +16,8 @@ mod memstat_probes;
 mod memstat_sampler;
 mod mesh;
 mod nemesis;
+mod profile;
 mod raw_agent;
 mod storage;
+mod timeline;
 mod users;

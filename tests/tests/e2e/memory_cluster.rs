@@ -45,7 +45,7 @@ fn cluster_memstat_finds_a_leak_on_one_node_in_a_busy_unmodified_program_and_kee
             (&json!(3), &json!(3))
         );
         assert!(
-            notes(&report).contains("and 2 more: the probes stopped early")
+            notes(&report).contains("and 2 more: the observation stopped early")
                 && notes(&report).contains("raise --max-overhead"),
             "{report}"
         );
@@ -131,6 +131,7 @@ fn growth_names_the_node_the_rate_the_key_and_the_stack_and_outlives_a_restart()
             20
         );
 
+        let _group = ubdiag_tests::cgroup::Group::with_memory_limit(&programs[1], 1 << 30);
         programs[1].ask("drip 20000");
         let mut report = Value::Null;
         wait_until(|| {
@@ -145,7 +146,8 @@ fn growth_names_the_node_the_rate_the_key_and_the_stack_and_outlives_a_restart()
         // It sleeps 10 ms a block, or longer on a busy machine.
         assert!(
             (500_000..2_400_000).contains(&number(&grower["bytes_per_second"]))
-                && number(&grower["limit_reached_in_ns"]) > 0,
+                && grower["limit"] == 1 << 30
+                && (400..2200).contains(&(number(&grower["limit_reached_in_ns"]) / 1_000_000_000)),
             "{grower}"
         );
         assert!(cluster.run("growth").success().contains("Key Own.Buffer holds"));

@@ -154,7 +154,7 @@ fn memstat_groups_sorts_filters_and_sums_up_as_asked() {
         ("--sort size", "choose from current"),
         ("--top 0", "above 0"),
         ("-o heap.png", "must end in"),
-        ("-o none/heap.svg", "cannot be written"),
+        ("-o none/heap.svg", "none cannot be written to: No such file"),
     ] {
         memstat(words).fails_with(cause);
     }

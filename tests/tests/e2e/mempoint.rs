@@ -137,10 +137,15 @@ fn the_usdt_probes_give_ages_from_a_shared_library_and_serve_other_tracers() {
     let observer = host.observe("mempoint --leak-age 2s", &program);
     program.ask("hold 10");
     program.ask(&format!("plugin {}", plugin()));
-    sleep_ms(2100);
+    program.ask("hold 1");
+    for _ in 0..7 {
+        sleep_ms(300);
+        program.ask("renew");
+    }
     program.ask("release 4");
     let report = observer.terminate().json();
     assert_eq!([&row(&report, "Buffer")["aged"]["objects"], &row(&report, "Stack_value")["aged"]["objects"]], [6, 1]);
+    assert!(row(&report, "\x1b[2J")["aged"].is_null(), "objects that follow each other at one address do not age");
     assert!(number(&row(&report, "Buffer")["aged"]["max_age_ns"]) > 2_000_000_000);
 
     let library = stage::prefix().join("lib/libubdiag.so.3");

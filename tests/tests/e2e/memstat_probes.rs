@@ -186,9 +186,8 @@ fn a_target_that_forks_or_executes_is_unharmed_and_other_processes_are_not_probe
 pub fn has_breakpoints(program: &Process) -> bool {
     use std::os::unix::fs::FileExt;
     let maps = std::fs::read(format!("/proc/{}/maps", program.pid())).unwrap();
-    let line = ubdiag::layout::maps::Line::all(&maps)
-        .find(|line| line.is_code() && line.path.ends_with(b"/libc.so.6"))
-        .unwrap();
+    let line =
+        ubdiag_agent::maps::Line::all(&maps).find(|line| line.is_code() && line.path.ends_with(b"/libc.so.6")).unwrap();
     let read = |path: &str, offset| {
         let mut bytes = vec![0; (line.range.end - line.range.start) as usize];
         std::fs::File::open(path).unwrap().read_exact_at(&mut bytes, offset).unwrap();

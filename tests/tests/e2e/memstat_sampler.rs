@@ -72,16 +72,27 @@ fn programs_that_fork_while_their_threads_allocate_or_that_load_cpp_later_are_un
     let mut program = start_sampled(&host, "--sample-bytes 1", &heap::with_glibc());
     obey(&mut program, &[&["churn 0"; 2][..], &["fork"; 200]].concat());
     assert_eq!(program.finish().code, Some(0));
-    let plugin = stage::build(
-        "first_plugin",
-        stage::compiler("g++").args(["-O2", "-shared", "-fPIC", "-DNAME=first_plugin", "heap_plugin.cpp"]),
-    );
+    let options = ["-O2", "-shared", "-fPIC", "-static-libstdc++", "-DNAME=first_plugin", "heap_plugin.cpp"];
+    let plugin = stage::build("self_contained_plugin", stage::compiler("g++").args(options));
     let mut program = start_sampled(&host, "", &heap::build("heap_c", "gcc", None, &[]));
     obey(&mut program, &[&format!("plugin {plugin}")]);
     assert_eq!(row(&look(&host, program.pid()), "first_plugin")["current"], 50 << 20);
     assert_eq!(
         host.shell("ulimit -f 1; $UBDIAG run --heap sh -c 'seq 100000 | sort -rn | sed -n 1p' --version").success(),
         "100000\n"
+    );
+}
+
+#[test]
+fn sandboxes_raw_forks_and_scripts_with_descriptors_of_their_own_are_unharmed() {
+    let host = Host::local("here");
+    let mut program = start_sampled(&host, "--sample-bytes 1", &heap::with_glibc());
+    let ledger = obey(&mut program, &["sandbox", "keep 10", "raw_fork", "new", "threads"]);
+    let report = look(&host, program.pid());
+    assert!(sites(&report) == ledger && !report.to_string().contains("dlerror"), "{report}");
+    assert_eq!(
+        host.shell("$UBDIAG run --heap bash -c 'exec 200>a 10>b; echo 1 >&200; echo 2 >&10'; cat a b").success(),
+        "1\n2\n"
     );
 }
 

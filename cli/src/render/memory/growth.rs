@@ -9,7 +9,7 @@ use crate::render::observed::process_json;
 use crate::render::{Column, Page, Report, Table, object, to_json, units};
 
 const EXPLAINED: usize = 10;
-pub(super) const NO_SITES: &str = "start it under 'ubdiag run --heap', or add a rule with 'cluster collect add'";
+pub(super) const SOURCES_OF_SITES: &str = "'ubdiag run --heap', or a rule of 'cluster collect add'";
 
 fn rate(bytes_per_second: f64) -> String {
     format!("{}/s", units::bytes(bytes_per_second as u64))
@@ -42,8 +42,13 @@ fn explain(row: &GrowthRow) -> Vec<String> {
         )
     };
     let callers = row.site.iter().map(|site| format!("    {}", stack(&site.name).join(" <- ")));
-    let advice =
-        row.site.is_none().then(|| format!("  No stack is known to account for it. To get stacks, {NO_SITES}"));
+    let advice = match row.is_of_key_only {
+        true => Some("  Its private memory does not grow: the rate is the key's".into()),
+        false => row
+            .site
+            .is_none()
+            .then(|| format!("  No stack is known to account for it. Stacks come from {SOURCES_OF_SITES}")),
+    };
     let found = row.key.iter().map(|key| line("Key", key)).chain(row.site.iter().map(|site| line("Stack", site)));
     [format!("{}, since {}:", row.process, units::moment(row.since))]
         .into_iter()
@@ -88,8 +93,8 @@ impl Report for GrowthReport {
             ]);
         }
         let judged = match (self.judged, self.rows.len()) {
-            (0, _) if self.too_young == 0 => "No process is watched. Agents watch those with the SDK or the heap sampler, and those that 'cluster collect add' names.".into(),
-            (judged, growing) => format!("{growing} of {judged} processes grow."),
+            (0, _) if self.too_young == 0 => "No watched process matches. Agents watch those with the SDK or the heap sampler, and those that 'cluster collect add' names.".into(),
+            (judged, growing) => format!("Growing: {growing} of {judged} watched."),
         };
         let young =
             (self.too_young > 0).then(|| format!("{} more have been seen too briefly to judge.", self.too_young));
@@ -103,7 +108,7 @@ impl Report for GrowthReport {
             let (mut json, key, site) = (process_json(&row.process), row.key.as_ref(), row.site.as_ref());
             json.extend(object(json!({
                 "verdict": verdict(row).replace(' ', "_"), "rss": row.levels.resident_bytes, "private": row.levels.private_bytes,
-                "bytes_per_second": row.bytes_per_second as u64, "since_ns": to_ns(row.since), "exited": row.has_exited,
+                "bytes_per_second": row.bytes_per_second as u64, "since_ns": to_ns(row.since), "exited": row.has_exited, "key_only": row.is_of_key_only,
                 "peers": row.peers, "peers_bytes_per_second": row.peers_bytes_per_second.map(|rate| rate as u64),
                 "limit": row.ceiling.map(|ceiling| ceiling.limit_bytes), "limit_reached_in_ns": row.seconds_to_limit().map(to_ns),
                 "key": key.map(|key| label(&key.name)), "key_bytes_per_second": key.map(|key| key.bytes_per_second as u64),

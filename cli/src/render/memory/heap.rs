@@ -138,7 +138,7 @@ impl<'a> Heap<'a> {
         lines.push(match process.source {
             HeapSource::Probes { spent_ns, elapsed_ns, calls, unknown_frees } => {
                 let earlier = if unknown_frees > 0 {
-                    format!("; {} frees were of blocks not seen since", count(unknown_frees))
+                    format!("; frees of earlier blocks: {}", count(unknown_frees))
                 } else {
                     String::new()
                 };
@@ -189,12 +189,16 @@ impl<'a> Heap<'a> {
 
     fn footnotes(&self) -> Vec<String> {
         let has_estimates = self.report.rows.iter().any(|row| row.doubt.is_some());
-        let has_exact_totals = self.report.processes.iter().all(|process| process.doubt.is_none());
+        let has_exact_totals =
+            self.report.processes.iter().all(|process| process.doubt.is_none() && process.dropped == 0);
+        let may_be_low = self.report.processes.iter().any(|process| process.peaks_may_be_low);
+        let caveat =
+            if may_be_low { " Here it may read low: some changes were too early or too fast to replay." } else { "" };
         let totals = if has_exact_totals { " The process's totals are exact." } else { "" };
         let lines = [
             has_estimates.then(|| format!("Rows are estimates, from stacks sampled by bytes. Current is within Error of the truth 997 times in 1,000.{totals}")),
             Some(self.dropped()).filter(|&dropped| dropped > 0).map(|dropped| format!("{} events were dropped, so the figures are not exact.", count(dropped))),
-            (!self.is_raw()).then(|| format!("* Peak in aggregated views is the true peak of each row: the most that it held at once.{}", self.style.merged_peaks())),
+            (!self.is_raw()).then(|| format!("* Peak in aggregated views is the true peak of each row: the most that it held at once.{}{caveat}", self.style.merged_peaks())),
         ];
         lines.into_iter().flatten().collect()
     }
@@ -253,7 +257,7 @@ fn process(process: &HeapProcess) -> Value {
     let mut json = process_json(&process.name);
     json.extend(usage_json(&process.totals));
     json.extend(object(
-        json!({ "error": process.doubt.map_or(0, Doubt::bytes), "dropped": process.dropped, "rss": process.resident }),
+        json!({ "error": process.doubt.map_or(0, Doubt::bytes), "dropped": process.dropped, "peak_may_be_low": process.peaks_may_be_low, "rss": process.resident }),
     ));
     json.extend(object(match process.source {
         HeapSource::Probes { spent_ns, calls, unknown_frees, .. } => {

@@ -6,7 +6,7 @@ use ubdiag_protocol::report::{Breakdown, KeyRow, KeysReport};
 use super::{Style, usage_json};
 use crate::render::observed::origin_json;
 use crate::render::units::{self, count};
-use crate::render::{Column, Page, Report, Table, cut, object};
+use crate::render::{Column, Page, Report, Table, object};
 
 const NAME_WIDTHS: [usize; 2] = [10, 22];
 
@@ -46,7 +46,8 @@ impl<'a> Keys<'a> {
         let more =
             (rows.len() > shown.len()).then(|| format!("({} more keys; --top shows them)", rows.len() - shown.len()));
         let mut page = page.table(table).lines(more);
-        for (title, table) in [("Leak Detection:", self.leaks(rows)), ("Struct Memory Breakdown:", self.fields(rows))] {
+        for (title, table) in [("Leak Detection:", self.leaks(rows)), ("Struct Memory Breakdown:", self.fields(shown))]
+        {
             if table.rows().len() > 0 {
                 page = page.line("").line(title).table(table.fixed().widening());
             }
@@ -78,17 +79,25 @@ impl<'a> Keys<'a> {
     fn fields(&self, rows: &[&KeyRow]) -> Table {
         let sizes = [Column::number("Static Size", 12), Column::number("Heap Size", 12)];
         let mut table = Table::new(
-            [Column::text("Type", 18), Column::text("Field", 16)]
+            self.style
+                .about
+                .origin_columns()
                 .into_iter()
+                .chain([Column::text("Type", 18), Column::text("Field", 16)])
                 .chain(sizes)
                 .chain([Column::text("Note", 6)]),
         );
-        for Breakdown { type_name, fields, padding } in rows.iter().filter_map(|row| row.breakdown.as_ref()) {
+        for (row, Breakdown { type_name, fields, padding }) in
+            rows.iter().filter_map(|row| Some((row, row.breakdown.as_ref()?)))
+        {
             let (mut whole, mut heap) = (0, 0);
             let mut push = |name: &str, sizes: [u64; 2], note: &str| {
                 table.push(
-                    [cut(type_name, 31), name.into()]
+                    self.style
+                        .about
+                        .origin_cells(&row.origin.largest)
                         .into_iter()
+                        .chain([type_name.clone(), name.into()])
                         .chain(sizes.map(|bytes| self.style.size(bytes)))
                         .chain([note.into()]),
                 );

@@ -75,7 +75,11 @@ impl Measure {
             Self::Leaked => Some(usage.allocs.saturating_sub(usage.frees)),
             Self::MinSize => usage.sizes.map(|(least, _)| least),
             Self::MaxSize => usage.sizes.map(|(_, most)| most),
-            Self::AvgSize => usage.total.checked_div(usage.allocs),
+            Self::AvgSize => usage
+                .total
+                .checked_div(usage.allocs)
+                .zip(usage.sizes)
+                .map(|(mean, (least, most))| mean.min(most).max(least)),
             Self::FirstSeen => usage.first_seen_ns,
             Self::Churn | Self::ChurnRate => Some(usage.total.saturating_sub(usage.current)),
         }

@@ -1,10 +1,11 @@
 //! The part of `cluster node` on the processes that its agent watches.
 
 use serde_json::{Value, json};
-use ubdiag_protocol::report::WatchedRow;
+use ubdiag_protocol::report::{Level, WatchedRow};
 use ubdiag_protocol::vitals::HolderName;
 
-use super::growth::{NO_SITES, label, stack};
+use super::growth::{SOURCES_OF_SITES, label, stack};
+use crate::render::counters::{counted_levels, counters_json, reading, software_line};
 use crate::render::{Column, Page, Table, units};
 
 fn holders(process: &WatchedRow, wants_keys: bool) -> impl Iterator<Item = (&HolderName, u64)> {
@@ -26,14 +27,31 @@ pub fn add_to(page: Page, processes: &[WatchedRow]) -> Page {
             ])
         };
         push(Some(process.levels.resident_bytes), "RSS".into());
-        for (wants_keys, kind, absent) in
-            [(true, "key", "no keys: it has no MemPoint".into()), (false, "site", format!("no heap sites: {NO_SITES}"))]
-        {
+        for (wants_keys, kind, absent) in [
+            (true, "key", "no keys: it has no MemPoint".into()),
+            (false, "site", format!("no heap sites so far; they come from {SOURCES_OF_SITES}")),
+        ] {
             holders(process, wants_keys).for_each(|(name, bytes)| push(Some(bytes), format!("{kind} {}", label(name))));
             holders(process, wants_keys).next().is_none().then(|| push(None, absent));
         }
     }
-    if processes.is_empty() { page.line("Memory: no process is watched").line("") } else { page.table(table) }
+    if processes.is_empty() {
+        page.line("Memory: no process is watched").line("")
+    } else {
+        page.table(table).lines(processes.iter().map(counters_line)).line("")
+    }
+}
+
+fn counters_line(WatchedRow { pid, program, counters, .. }: &WatchedRow) -> String {
+    let Some(counters) = counters else { return format!("{program} (pid {pid}): no counters in this window yet") };
+    let hardware = counters
+        .level(Level::Cpu)
+        .map_or_else(|why| Some(format!("no hardware counters: {why}")), |_| reading(counters, counters));
+    format!(
+        "{program} (pid {pid}): {}; {}",
+        software_line(counters),
+        hardware.as_deref().unwrap_or("too few instructions to judge")
+    )
 }
 
 pub fn json(processes: &[WatchedRow]) -> Value {
@@ -43,7 +61,7 @@ pub fn json(processes: &[WatchedRow]) -> Value {
             .map(|(name, bytes)| json!({ "frame": label(name), "stack": stack(name), "current": bytes }));
         let [keys, sites] =
             [Vec::from_iter(keys), Vec::from_iter(sites)].map(|list| Some(list).filter(|list| !list.is_empty()));
-        json!({ "pid": process.pid, "program": process.program, "rss": process.levels.resident_bytes, "keys": keys, "sites": sites })
+        json!({ "pid": process.pid, "program": process.program, "rss": process.levels.resident_bytes, "keys": keys, "sites": sites, "counters": process.counters.as_ref().map(|counters| counters_json(counters, &counted_levels(counters))) })
     };
     processes.iter().map(describe).collect()
 }

@@ -5,7 +5,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 
 use crate::layout::board::{COUNT_SCALE, Change, Sampler, Site, UNIT, VARIANCE_SCALE};
 use crate::layout::word::shared_record;
@@ -27,6 +27,7 @@ pub static SHARED: OnceLock<Shared> = OnceLock::new();
 
 pub struct Shared {
     pub header: &'static board::Header,
+    pub is_own: &'static AtomicBool,
     pub sampler: &'static Sampler,
     /// The board holds it too, but others may write there.
     pub sample_bytes: f64,
@@ -140,7 +141,11 @@ impl Nodes {
 impl Node {
     /// A block is sampled with the probability p, and so stands for 1/p of its kind.
     fn count(&self, is_new: bool) {
-        let Some(Shared { header, sampler, sample_bytes }) = SHARED.get() else { return };
+        let Some(Shared { header, sampler, sample_bytes, .. }) =
+            SHARED.get().filter(|shared| shared.is_own.load(Relaxed))
+        else {
+            return;
+        };
         // SAFETY: `insert` stored a site, and sites live for ever.
         let (site, size) = (unsafe { &*(self.site.get() as *const Site) }, self.size.get());
         let p = if *sample_bytes <= 1.0 { 1.0 } else { -(-(size as f64) / sample_bytes).exp_m1() };

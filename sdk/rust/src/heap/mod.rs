@@ -18,7 +18,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 #[doc(hidden)]
 pub use live::{Sample, forget, is_suspect, take};
 #[doc(hidden)]
-pub use sampler::{countdown, is_due, sample};
+pub use sampler::{countdown, is_due, sample, unsampled};
 
 /// A global allocator that samples another.
 #[derive(Debug, Default)]

@@ -66,26 +66,38 @@ pub fn is_due(size: usize) -> bool {
 #[inline(never)]
 pub fn sample(block: *mut u8, size: usize) -> *mut u8 {
     let registers = Registers::here();
-    tls::with(|local| {
-        // The sampler's own allocations come back here.
-        if local.is_sampling.swap(true, Relaxed) {
-            return;
-        }
-        compiler_fence(SeqCst);
-        os::keeping_errno(|| {
-            let sample_bytes = SHARED.get().or_else(start).map(|shared| shared.sample_bytes);
+    // The sampler's own allocations come back here.
+    if tls::with(|local| local.is_sampling.load(Relaxed)) {
+        return block;
+    }
+    unsampled(|| {
+        tls::with(|local| {
+            let sample_bytes = SHARED
+                .get()
+                .or_else(start)
+                .filter(|shared| shared.is_own.load(Relaxed))
+                .map(|shared| shared.sample_bytes);
             let gap = || sample_bytes.map_or(u64::MAX, |mean| draw_gap(&local.random, mean));
             // A thread begins with no gap drawn.
             let is_chosen = local.random.load(Relaxed) != 0 || gap() < size as u64;
-            if is_chosen && !block.is_null() {
+            if is_chosen && !block.is_null() && sample_bytes.is_some() {
                 SAMPLER.with(|sampler| sampler.as_mut().map(|sampler| sampler.record(block.addr(), size, registers)));
             }
             local.bytes_to_sample.store(gap(), Relaxed);
         });
-        compiler_fence(SeqCst);
-        local.is_sampling.store(false, Relaxed);
     });
     block
+}
+
+/// Runs work that is not the program's: what it allocates is not sampled, and `errno` is kept.
+pub fn unsampled(work: impl FnOnce()) {
+    tls::with(|local| {
+        let was_sampling = local.is_sampling.swap(true, Relaxed);
+        compiler_fence(SeqCst);
+        os::keeping_errno(work);
+        compiler_fence(SeqCst);
+        local.is_sampling.store(was_sampling, Relaxed);
+    });
 }
 
 fn draw_gap(state: &std::sync::atomic::AtomicU64, mean: f64) -> u64 {
@@ -119,11 +131,10 @@ impl Sampler {
         let (_, sampler) =
             board.append(Kind::Sampler, 0, 0, |sampler: &board::Sampler, _| sampler.sample_bytes.set(sample_bytes))?;
         let other = append_site(&mut board, &[], 0)?;
-        SHARED.set(Shared { header: board.header, sampler, sample_bytes: sample_bytes as f64 }).ok()?;
-        let mut sampler = Self { board, nodes, stack: Some(stack), index: None, other };
-        // Now, before the program can shut itself off from /proc.
-        sampler.on_own_stack(|sampler| sampler.index.insert(Index::default()).unwinder.find_images());
-        Some(sampler)
+        SHARED
+            .set(Shared { header: board.header, is_own: board.is_own, sampler, sample_bytes: sample_bytes as f64 })
+            .ok()?;
+        Some(Self { board, nodes, stack: Some(stack), index: None, other })
     }
 
     fn on_own_stack(&mut self, work: impl FnOnce(&mut Self)) {

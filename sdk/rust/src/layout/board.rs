@@ -192,14 +192,23 @@ impl Change {
     }
 }
 
+/// The start of a file: its ELF header, the sizes of its segments, and as a rule its build id.
+pub const FINGERPRINTED: u64 = 1024;
+
+pub fn fingerprint(start: &[u8]) -> u64 {
+    start.as_chunks().0.iter().fold(0, |hash: u64, &word| hash.rotate_left(5).wrapping_add(u64::from_ne_bytes(word)))
+}
+
 shared_record! {
     /// A program or library that was on a sampled stack. It may have been unloaded since.
     pub struct Image {
         pub head: Word,
-        pub inode: Word,
+        /// The address of its ELF header.
+        pub header: Word,
+        pub fingerprint: Word,
         pub build_id_length: Word,
-        pub build_id: [Word; 5],
-        /// Its end, if the path is longer.
+        pub build_id: [Word; 4],
+        /// As it was loaded by, and perhaps cut short.
         pub path: [Word; 32],
     }
 }
@@ -230,7 +239,7 @@ shared_record! {
     }
 }
 
-/// The unit of an [`Image`], or 0 for code in none, and an address in that file's own terms.
+/// The unit of an [`Image`], and an address in that file's own terms.
 #[derive(Clone, Copy)]
 pub struct Frame(pub u64);
 

@@ -43,7 +43,7 @@ impl Tag {
 
 /// Everything about a call but its times and request.
 ///
-/// Bits 0-31 are the [`Tag`], 32-33 the [`Outcome`], 34 and 35 flags, and 48-63 the point. A point with a peer
+/// Bits 0-31 are the [`Tag`], 32-33 the [`Outcome`], 34-36 flags, and 48-63 the point. A point with a peer
 /// has an id and a slot of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -54,6 +54,7 @@ impl Meta {
     const ABANDONED: u64 = 1 << 33;
     const GIVEN_DURATION: u64 = 1 << 34;
     const LOGGED: u64 = 1 << 35;
+    const KEPT: u64 = 1 << 36;
 
     #[inline(always)]
     pub fn new(point: u16, level: u8, global: bool, outcome: Outcome) -> Self {
@@ -61,9 +62,9 @@ impl Meta {
         Self(tag | (outcome as u64) << 32 | u64::from(point) << 48)
     }
 
-    /// The bits that the control pages decide.
-    pub fn stamp(epoch: u16, perflog: bool) -> u64 {
-        u64::from(epoch) << 16 | if perflog { Self::LOGGED } else { 0 }
+    /// The bits that the tools decide.
+    pub fn stamp(epoch: u16, perflog: bool, keeps_all: bool) -> u64 {
+        u64::from(epoch) << 16 | if perflog { Self::LOGGED } else { 0 } | if keeps_all { Self::KEPT } else { 0 }
     }
 
     #[inline(always)]
@@ -123,6 +124,13 @@ pub struct Call {
     pub end: u64,
     pub request: u64,
     pub meta: Meta,
+}
+
+impl Call {
+    #[inline(always)]
+    pub fn is_for_the_ring(self) -> bool {
+        self.request | self.meta.0 & Meta::KEPT != 0
+    }
 }
 
 shared_record! {

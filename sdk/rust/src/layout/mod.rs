@@ -3,7 +3,6 @@
 pub mod board;
 pub mod control;
 pub mod event;
-pub mod maps;
 pub mod region;
 pub mod segment;
 pub mod text;

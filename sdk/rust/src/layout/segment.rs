@@ -77,6 +77,8 @@ shared_record! {
         /// Not 0 once the segment has run out of slots or address space, which makes it unfit for adoption.
         pub full: Half,
         pub lost: [Word; 2],
+        /// A wall-clock second that a tool writes here. For a few seconds before it, all calls go to the rings.
+        pub keeps_all_until: Word,
         pub program: SharedName,
         pub executable: SharedName,
     }
@@ -177,7 +179,7 @@ shared_record! {
 }
 
 shared_record! {
-    /// A lane's flight recorder: the calls that have a request id, in a ring of pages. When a lap of the ring is too
+    /// A lane's flight recorder: the calls that have a request id, or while a tool asks all calls, in a ring of pages. When a lap of the ring is too
     /// short for the agent to keep up, the lane moves on to a larger one, and leaves the old one as it is.
     ///
     /// `count` is stored with release ordering after each event, and the next event is written after the lane's release

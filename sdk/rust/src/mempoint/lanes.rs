@@ -59,13 +59,22 @@ pub fn register(category: &[u8], name: &[u8]) -> u32 {
         if counts.is_none() {
             *counts = Counts::new();
         }
-        counts.as_mut().and_then(|counts| counts.register([category, name].map(Name::new))).unwrap_or(0)
+    });
+    with_counts(|counts| counts.register([category, name].map(Name::new))).unwrap_or(0)
+}
+
+fn with_counts<R>(work: impl FnOnce(&mut Counts) -> Option<R>) -> Option<R> {
+    COUNTS.with(|counts| {
+        let counts = counts.as_mut()?;
+        if !counts.board.is_own.load(Relaxed) {
+            counts.leave_parent();
+        }
+        work(counts)
     })
 }
 
 pub fn with_fields(key: u32, write: impl FnOnce(&Fields)) {
-    COUNTS.with(|counts| {
-        let Counts { board, tables, .. } = counts.as_mut()?;
+    with_counts(|Counts { board, tables, .. }| {
         let [key, fields] = tables.keys.get_mut(key as usize).filter(|[key, _]| *key != 0)?;
         if *fields == 0 {
             *fields = board.append::<Fields>(Kind::Fields, *key, 0, |_, _| ())?.0;
@@ -102,12 +111,12 @@ fn count_slowly(key: u32, size: u64, old_size: u64, count: impl Fn(Slot, u64, u6
     if key == 0 {
         return;
     }
-    COUNTS.with(|counts| {
-        let Some(counts) = counts else { return };
+    with_counts(|counts| {
         match counts.lane_of_this_thread().and_then(|lane| counts.slot(lane, key)) {
             Some(slot) => count(slot, size, old_size),
             None => counts.board.header.dropped.add(1),
         }
+        Some(())
     });
 }
 
@@ -181,7 +190,7 @@ impl Counts {
     fn lane(&mut self, place: usize) -> Option<*const Lane> {
         let lane = &mut self.tables.lanes[place].1;
         if lane.is_none() {
-            *lane = MappedBox::zeroed().ok();
+            *lane = MappedBox::zeroed().ok().map(MappedBox::wiped_on_fork);
         }
         lane.as_deref().map(std::ptr::from_ref)
     }

@@ -41,7 +41,8 @@ impl Attachment {
     /// Notes that the control pages have just been read.
     pub fn refresh(&self, epoch: u16, perflog: bool) {
         self.segment.header().wall_offset_ns.set(clock::wall_ns().wrapping_sub(self.scale.to_ns(clock::now())));
-        self.stamp.store(Meta::stamp(epoch, perflog), Relaxed);
+        let seconds_left = self.segment.header().keeps_all_until.get().wrapping_sub(clock::wall_second() as u64);
+        self.stamp.store(Meta::stamp(epoch, perflog, seconds_left < 10), Relaxed);
         self.segment.allow_growth();
     }
 

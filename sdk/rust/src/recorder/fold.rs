@@ -79,7 +79,7 @@ impl<'a> LaneWriter<'a> {
         if self.count().is_none() {
             self.prepare_and_count();
         }
-        if call.request != 0 {
+        if call.is_for_the_ring() {
             self.keep(call);
         }
         lane.waiting.write(call);

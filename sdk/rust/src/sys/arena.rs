@@ -14,8 +14,9 @@ use crate::layout::{Shared, Word};
 
 /// The arena is opened for use in such steps, since `mlockall` would pin all that is accessible.
 const STEP: usize = 64 << 10;
-/// Out of the way of programs that count on the numbers of their own descriptors.
-const FIRST_DESCRIPTOR: RawFd = 200;
+/// The lowest numbers to try. Programs count on low ones, and scripts on round ones: bash will not give up one that is
+/// taken.
+const DESCRIPTORS: [RawFd; 3] = [1013, 243, 3];
 
 pub struct Arena {
     base: NonNull<u8>,
@@ -91,8 +92,10 @@ impl Arena {
             return Err(Errno::FBIG);
         }
         let first = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        let duplicate = |lowest| rustix::io::fcntl_dupfd_cloexec(&first, lowest);
-        let file = duplicate(FIRST_DESCRIPTOR).or_else(|_| duplicate(3))?;
+        let file = DESCRIPTORS
+            .into_iter()
+            .find_map(|lowest| rustix::io::fcntl_dupfd_cloexec(&first, lowest).ok())
+            .ok_or(Errno::MFILE)?;
         rustix::fs::ftruncate(&file, self.capacity as u64)?;
         // The lock lists the process in /proc/locks for the agent, and tells readers when it is gone.
         rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
@@ -102,8 +105,9 @@ impl Arena {
             let _ = mm::madvise(other, self.capacity, Advice::LinuxDontDump);
             NonNull::new(other.cast()).ok_or(Errno::NOMEM)?
         };
-        // Then nothing done to the file can fault the program.
+        // Then nothing done to the file can fault the program, or change its counts.
         let _ = rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW);
+        let _ = rustix::fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
         self.move_to(other)?;
         self.file = Some((file.as_raw_fd(), rustix::fs::fstat(&file)?.st_ino));
         let _ = file.into_raw_fd();

@@ -161,6 +161,21 @@ impl<T> MappedBox<T> {
         Self::allocate().map(Self)
     }
 
+    /// A forked child finds it zeroed.
+    pub fn wiped_on_fork(self) -> Self
+    where
+        T: bytemuck::Zeroable,
+    {
+        // SAFETY: zeros are a valid value.
+        let _ = unsafe { mm::madvise(self.0.as_ptr().cast(), size_of::<T>(), Advice::LinuxWipeOnFork) };
+        self
+    }
+
+    pub fn leak(self) -> &'static T {
+        // SAFETY: the value is never dropped.
+        unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() }
+    }
+
     fn allocate() -> Result<NonNull<T>> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let memory = unsafe { mm::mmap_anonymous(null_mut(), size_of::<T>(), READ_WRITE, MapFlags::PRIVATE)? };

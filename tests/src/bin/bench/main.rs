@@ -4,6 +4,7 @@ mod agent;
 mod cluster;
 mod history;
 mod memory;
+mod profile;
 mod requests;
 mod sdk;
 mod show;
@@ -13,12 +14,13 @@ use std::time::{Duration, Instant};
 
 use ubdiag_tests::Process;
 
-const PARTS: [(&str, fn()); 8] = [
+const PARTS: [(&str, fn()); 9] = [
     ("sdk", sdk::run),
     ("show", show::run),
     ("agent", agent::run),
     ("requests", requests::run),
     ("memory", memory::run),
+    ("profile", profile::run),
     ("ingest", cluster::ingest),
     ("cluster", cluster::queries),
     ("history", history::run),

@@ -1,4 +1,4 @@
-//! The limit on memory that a process will meet first.
+//! A process's limits: the one on memory that it will meet first, and what its CPU quota has done to it.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use super::{Process, value};
 const ROOT: &str = "/sys/fs/cgroup";
 
 /// The process's group for `controller` and those above it, in either version of cgroups.
-pub fn groups(process: &Process, controller: &str) -> Vec<PathBuf> {
+fn groups(process: &Process, controller: &str) -> Vec<PathBuf> {
     let listed = process.text("cgroup").unwrap_or_default();
     let lines = || listed.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
     let own = lines().find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
@@ -20,13 +20,13 @@ pub fn groups(process: &Process, controller: &str) -> Vec<PathBuf> {
     ancestors.map(|group| Path::new(ROOT).join(controllers).join(group)).collect()
 }
 
-pub fn of_host() -> Option<Ceiling> {
+pub fn host_ceiling() -> Option<Ceiling> {
     let memory = std::fs::read_to_string("/proc/meminfo").ok()?;
     let bytes = |key| value::<u64>(&memory, key).map(|kib| kib << 10);
     Some(Ceiling { limit_bytes: bytes("MemTotal")?, free_bytes: bytes("MemAvailable")?, is_of_cgroup: false })
 }
 
-pub fn of(process: &Process, host: Option<Ceiling>) -> Option<Ceiling> {
+pub fn ceiling(process: &Process, host: Option<Ceiling>) -> Option<Ceiling> {
     groups(process, "memory")
         .iter()
         .filter_map(|group| of_group(group))
@@ -44,4 +44,14 @@ fn of_group(group: &Path) -> Option<Ceiling> {
     let cached = |key: &str| value(&details, &format!("total_{key}")).or_else(|| value(&details, key)).unwrap_or(0_u64);
     let held = used.saturating_sub(cached("active_file") + cached("inactive_file"));
     Some(Ceiling { limit_bytes, free_bytes: limit_bytes.saturating_sub(held), is_of_cgroup: true })
+}
+
+/// How often it has been stopped, and for how many nanoseconds, by the quota that has done so most.
+pub fn throttling(process: &Process) -> Option<[u64; 2]> {
+    let of_group = |group: &PathBuf| {
+        let counts = std::fs::read_to_string(group.join("cpu.stat")).ok()?;
+        let ns = value(&counts, "throttled_time").or_else(|| value(&counts, "throttled_usec").map(|us: u64| us * 1000));
+        Some([value(&counts, "nr_throttled").unwrap_or(0), ns.unwrap_or(0)])
+    };
+    groups(process, "cpu").iter().filter_map(of_group).max_by_key(|&[_, ns]| ns)
 }

@@ -1,4 +1,4 @@
-//! The lines of `/proc/PID/maps`, which the heap sampler reads in the process and the tools from outside.
+//! The lines of `/proc/PID/maps`.
 
 use std::ops::Range;
 

@@ -1,0 +1,12 @@
+//! `perf_event_open`, for Cachestat, profiles and timelines.
+
+pub mod counters;
+pub mod events;
+mod happenings;
+pub mod recorder;
+mod records;
+mod rings;
+mod scheduler;
+
+pub use happenings::{Happening, StackId, Woke};
+pub use records::Timed;
