@@ -1,16 +1,26 @@
 PREFIX ?= /usr/local
 LIBDIR ?= lib
 CARGO ?= cargo
+CARGO_BUILD ?= $(CARGO) build
+ARCHES ?= x86_64 aarch64
+BUILT := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build install examples demo test soak lint format header bench
+.PHONY: build install packages examples demo test soak test-rollout test-aarch64 lint format header reference bench
 
 build:
-	$(CARGO) build --locked --release -p ubdiag-cli
-	$(CARGO) build --locked --profile sdk -p ubdiag-capi
-	$(CARGO) build --locked --profile preload -p ubdiag-preload
+	$(CARGO_BUILD) --locked --release -p ubdiag-cli
+	$(CARGO_BUILD) --locked --profile sdk -p ubdiag-capi
+	$(CARGO_BUILD) --locked --profile preload -p ubdiag-preload
 
 install: build
 	scripts/install.sh "$(DESTDIR)" "$(PREFIX)" "$(LIBDIR)"
+
+packages: build
+	scripts/setup.sh packages
+	for arch in $(ARCHES); do \
+		scripts/build-portable.sh $$arch && \
+		UBDIAG=$(abspath $(BUILT))/release/ubdiag scripts/package.sh $(BUILT)/$$arch-unknown-linux-gnu $$arch build/packages || exit; \
+	done
 
 DEMOS := $(patsubst examples/demos/%.cpp,build/examples/%,$(wildcard examples/demos/*.cpp))
 
@@ -19,7 +29,7 @@ examples: $(DEMOS)
 build/examples/%: examples/demos/%.cpp examples/demos/demo.h build
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -O2 -g -Wall -Wextra $(CXXFLAGS) -Isdk/include $< \
-		$(or $(CARGO_TARGET_DIR),target)/sdk/libubdiag_capi.a -pthread -ldl -lrt -o $@
+		$(BUILT)/sdk/libubdiag_capi.a -pthread -ldl -lrt -o $@
 
 demo:
 	$(CARGO) run --locked --release -p ubdiag-cli -- demo
@@ -30,6 +40,12 @@ test:
 soak:
 	UBDIAG_SOAK=1 scripts/test.sh
 
+test-rollout: build
+	tests/rollout/run.sh
+
+test-aarch64:
+	tests/aarch64/run.sh
+
 lint:
 	scripts/lint.sh
 
@@ -38,6 +54,10 @@ format:
 
 header:
 	UBDIAG_WRITE_HEADER=1 $(CARGO) test --locked -p ubdiag-tests the_c_header
+
+reference:
+	$(CARGO) run --locked --release -p ubdiag-cli -- manual $(BUILT)/manual
+	cp $(BUILT)/manual/commands.md docs/
 
 bench:
 	scripts/setup.sh bench

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks all Rust, C, C++ and shell code. With --fix it formats the code instead.
+# Checks all Rust, C, C++, shell and Ansible code. With --fix it formats the code instead.
 # The tests compile the C and C++ with warnings as errors.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -12,6 +12,7 @@ if [ "${1:-}" = --fix ]; then
 fi
 cargo fmt --all --check
 clang-format --dry-run -Werror "${c_files[@]}"
-shellcheck .ci/run scripts/*.sh
+shellcheck -x .ci/run scripts/*.sh packaging/*.sh tests/*/*.sh
+(cd ansible && ansible-lint --offline --profile production </dev/null)
 cargo clippy --locked --workspace --all-targets -- -D warnings
 cargo clippy --locked -p ubdiag --all-features -- -D warnings

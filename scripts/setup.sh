@@ -1,19 +1,25 @@
 #!/usr/bin/env bash
-# Installs what the tests, the linters or the benchmarks need and this machine lacks. Usage: setup.sh test|lint|bench
+# Installs what a job needs and this machine lacks. Usage: setup.sh test|lint|bench|packages|rollout|aarch64
 set -euo pipefail
 
 # Each entry is a command or a file, and the Debian package that has it.
 common=(make:make g++:g++ cmake:cmake)
+packing=(rpmbuild:rpm createrepo_c:createrepo-c dpkg-scanpackages:dpkg-dev readelf:binutils)
 case $1 in
-test) needs=("${common[@]}" clang++:clang pkg-config:pkg-config ip:iproute2 nft:nftables nm:binutils
+test) needs=("${common[@]}" "${packing[@]}" dnf:dnf clang++:clang pkg-config:pkg-config ip:iproute2 nft:nftables nm:binutils
     unshare:util-linux mount:mount faketime:faketime perf:linux-perf
     musl-gcc:musl-tools go:golang-go heaptrack:heaptrack
     redis-server:redis-server sqlite3:sqlite3 /usr/bin/python3:python3 bpftrace:bpftrace callgrind_annotate:valgrind
     /usr/include/jemalloc/jemalloc.h:libjemalloc-dev /usr/include/gperftools/tcmalloc.h:libgoogle-perftools-dev) ;;
-lint) needs=(clang-format:clang-format shellcheck:shellcheck) ;;
+lint) needs=(clang-format:clang-format shellcheck:shellcheck ansible-lint:ansible-lint) ;;
+packages) needs=("${common[@]}" "${packing[@]}" /usr/share/doc/python3-venv:python3-venv) ;;
+rollout) needs=("${common[@]}" "${packing[@]}" debootstrap:debootstrap systemd-nspawn:systemd-container ansible-playbook:ansible-core
+    ssh:openssh-client ip:iproute2 jq:jq) ;;
+aarch64) needs=("${common[@]}" aarch64-linux-gnu-g++:g++-aarch64-linux-gnu qemu-aarch64:qemu-user cpio:cpio jq:jq
+    /usr/share/doc/python3-venv:python3-venv) ;;
 bench) needs=("${common[@]}" /usr/include/prometheus/histogram.h:prometheus-cpp-dev prometheus:prometheus python3:python3
     heaptrack:heaptrack bpftrace:bpftrace redis-server:redis-server perf:linux-perf sqlite3:sqlite3) ;;
-*) echo "usage: $0 test|lint|bench" >&2 && exit 1 ;;
+*) echo "usage: $0 test|lint|bench|packages|rollout|aarch64" >&2 && exit 1 ;;
 esac
 
 missing=()

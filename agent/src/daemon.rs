@@ -16,7 +16,7 @@ use ubdiag_protocol::{RELEASE, files, link};
 use crate::capture::Capture;
 use crate::perfpoint::collector::{Collector, Departed};
 use crate::perfpoint::presence::Presence;
-use crate::perfpoint::{Recording, Region};
+use crate::perfpoint::{Recording, Region, containers};
 use crate::requests::Responder;
 use crate::sealer::{Numbering, Sealer};
 use crate::spool::Spool;
@@ -36,6 +36,8 @@ pub struct Options {
     pub region: Region,
     pub recording: Recording,
     pub spool_bytes: u64,
+    /// Called once the agent collects, and then each second that it does.
+    pub on_beat: fn(),
 }
 
 /// Runs until `stop`, and then sends what it can of the last calls. The rest wait in the spool.
@@ -55,8 +57,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let saved_time = || recovered.clock.as_ref().map_or_else(Estimate::from_wall_clock, SavedClock::restore);
     let clock = Arc::new(ClusterClock::new(time.unwrap_or_else(saved_time)));
     let (live, subscription) = broadcast::channel(LIVE_BATCHES);
+    containers::resume(&options.region);
     let capture = Capture::start(options.region, clock.clone())?;
-    let (departed, watch) = (Departed::default(), Watch::start(options.region)?);
+    let (departed, watch) = (Departed::default(), Watch::start(options.region, presence.page)?);
     let responder = Responder { region: options.region, page: presence.page, departed, capture, watch };
     let is_continuing = recovered.ledgers.is_some();
     let mut collector =
@@ -93,7 +96,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
 
     let uplinks = tokio::spawn(uplink::run(node));
     let (keep_sealing, stopped) = mpsc::channel();
-    let mut sealing = tokio::task::spawn_blocking(move || sealer.run(&stopped));
+    let mut sealing = tokio::task::spawn_blocking(move || sealer.run(&stopped, options.on_beat));
     tokio::select! {
         () = stop => drop(keep_sealing),
         failed = &mut sealing => return failed.context("the collector failed"),

@@ -3,6 +3,7 @@
 mod cachestat;
 mod capture;
 mod daemon;
+pub mod doctor;
 mod jobs;
 pub mod loadgen;
 mod mempoint;

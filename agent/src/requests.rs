@@ -56,6 +56,7 @@ impl Responder {
     fn answer(&self, request: NodeRequest) -> anyhow::Result<Response> {
         match request {
             NodeRequest::Show(request) => self.show(&request).context("cannot read /dev/shm"),
+            NodeRequest::Doctor => Ok(Response::Doctor(crate::doctor::examine(&self.region))),
             NodeRequest::Stages(fetch) => Ok(Response::Stages(self.capture.fetch(&fetch))),
             NodeRequest::Processes => {
                 show::processes(&self.region).map(Response::Processes).context("cannot read /dev/shm")

@@ -32,9 +32,10 @@ pub struct Numbering {
 
 impl Sealer {
     /// Runs until `stop` is dropped, and then seals what is left.
-    pub fn run(mut self, stop: &mpsc::Receiver<()>) {
+    pub fn run(mut self, stop: &mpsc::Receiver<()>, on_beat: fn()) {
         let (mut last_problem, mut has_saved_clock) = (String::new(), false);
         loop {
+            on_beat();
             let is_last =
                 stop.recv_timeout(self.clock.until_next(Duration::ZERO)) != Err(mpsc::RecvTimeoutError::Timeout);
             // The clock may have been corrected during the sleep, by a little in either direction.

@@ -1,6 +1,7 @@
 //! `agent`, `coordinator` and `loadgen`: from options to a runtime with a log.
 
 use anyhow::{Context, Result};
+use sd_notify::NotifyState;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -20,6 +21,7 @@ pub fn agent(options: Agent) -> Result<()> {
         region: config.region,
         recording: config.recording,
         spool_bytes: options.spool_bytes,
+        on_beat: tell_systemd,
     };
     stop::block_on(async {
         ubdiag_agent::run(agent, stop::on_signal_or_after(options.daemon.lifetime.duration)?).await
@@ -37,6 +39,7 @@ pub fn coordinator(options: Coordinator) -> Result<()> {
         history_bytes,
         recover,
         new_admin,
+        on_beat: tell_systemd,
     };
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
@@ -73,6 +76,11 @@ pub fn loadgen(options: Loadgen) -> Result<()> {
     render::say(&format!("{nodes} nodes reported {calls} calls, and have been retired"))
 }
 
+/// Without systemd it does nothing.
+fn tell_systemd() {
+    let _ = sd_notify::notify(false, &[NotifyState::Ready, NotifyState::Watchdog]);
+}
+
 fn start_log(daemon: &Daemon) {
     install_log(daemon.log_level, Targets::new());
 }
@@ -83,7 +91,7 @@ fn install_log(level: tracing::Level, exceptions: Targets) {
     let targets =
         exceptions.with_target("ubdiag", level).with_target("audit", LevelFilter::INFO).with_default(libraries);
     tracing_subscriber::registry()
-        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false))
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false))
         .with(targets)
         .init();
 }

@@ -7,13 +7,14 @@ mod daemons;
 mod demo;
 mod export;
 mod local;
+mod manual;
 mod observe;
 mod render;
 mod stop;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use args::{Command, Parsed};
 use observe::cachestat::Cachestat;
 use observe::memory::{MemPoint, Memstat};
@@ -56,6 +57,9 @@ fn run(command: Command) -> Result<()> {
         Command::Memstat(options) => {
             observe::on_one_host(&options.common, &options.host, &[], &mut Memstat::new(&options.memory))
         }
+        Command::Mempoint(options) | Command::Cachestat(options) if options.memory.output.is_some() => {
+            bail!("-o is for memstat, profile and timeline; use --csv or --json")
+        }
         Command::Mempoint(options) => {
             observe::on_one_host(&options.common, &options.host, &[], &mut MemPoint::new(&options.memory))
         }
@@ -76,6 +80,8 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Launch { command } => observe::launch::when_released(&command),
         Command::Run(options) => observe::launch::run(&options),
+        Command::Doctor(options) => local::doctor(&options),
+        Command::Manual { directory } => manual::write(&directory),
         Command::Cluster(options) => cluster::run(options),
         Command::Agent(options) => daemons::agent(options),
         Command::Coordinator(options) => daemons::coordinator(options),

@@ -39,6 +39,8 @@ pub struct Options {
     pub recover: bool,
     /// Writes a usable admin file, for when all operators' files are lost.
     pub new_admin: bool,
+    /// Called once the coordinator serves, and then each second that it does.
+    pub on_beat: fn(),
 }
 
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
@@ -171,7 +173,7 @@ async fn serve(coordinator: &Arc<Coordinator>, endpoint: &Endpoint, options: &Op
     tracing::info!("coordinator is listening on {} as {}", endpoint.local_addr()?, identity.address());
     chores.spawn(chores::guard_access(coordinator.clone()));
     chores.spawn(crate::capture::run(coordinator.clone()));
-    chores.spawn(chores::seal(coordinator.clone(), history.clone()));
+    chores.spawn(chores::seal(coordinator.clone(), history.clone(), options.on_beat));
     chores.spawn(chores::roll_up(coordinator.clone(), history.clone()));
     chores.spawn(chores::keep_vitals(coordinator.clone(), directory.clone()));
     chores.spawn(chores::ask_for_resending(coordinator.clone(), history));

@@ -13,7 +13,7 @@ use crate::batch::{Batch, NameSet, Receipts};
 use crate::capture::{Fetch, Fetched, Nominations};
 use crate::clock::Reading;
 use crate::report::{
-    CorrelationReport, GrowthQuery, GrowthReport, HistoryReport, JobId, Labels, NodeClock, NodeReport, Nodes,
+    Check, CorrelationReport, GrowthQuery, GrowthReport, HistoryReport, JobId, Labels, NodeClock, NodeReport, Nodes,
     NodesReport, Observed, ObservedNodes, PointQuery, PointsQuery, PointsReport, ProcessReport, RulesReport, Scope,
     ShowReport, ShowRequest, StatusReport, Step, TailReport, TraceReport,
 };
@@ -138,6 +138,7 @@ pub enum NodeRequest {
     Processes,
     Stages(Fetch),
     Observe { job: JobId, step: Step },
+    Doctor,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,6 +166,7 @@ pub enum Response {
     ObservedNodes(ObservedNodes),
     Growth(GrowthReport),
     Rules(RulesReport),
+    Doctor(Vec<Check>),
 }
 
 /// A response, or why there is none.
@@ -186,7 +188,7 @@ impl Request {
                 matches!(role, Role::Viewer | Role::Admin)
             }
             // These read what is collected anyway. A request that starts a probe is for admins.
-            Self::OnNode { request: NodeRequest::Show(_) | NodeRequest::Processes, .. } => {
+            Self::OnNode { request: NodeRequest::Show(_) | NodeRequest::Processes | NodeRequest::Doctor, .. } => {
                 matches!(role, Role::Viewer | Role::Admin)
             }
             Self::Observe { step, .. } => role == Role::Admin || role == Role::Viewer && !step.is_for_admins(),

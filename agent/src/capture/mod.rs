@@ -20,6 +20,7 @@ use ubdiag_protocol::clock::{ClusterClock, monotonic_ns};
 
 use self::buffer::Buffer;
 use self::nominator::Nominator;
+use crate::perfpoint::containers;
 use crate::perfpoint::rings::Rings;
 
 const BUSY_ROUND: Duration = Duration::from_millis(40);
@@ -88,7 +89,8 @@ fn run(capture: &Weak<Capture>, mut rings: Rings, changes: Option<OwnedFd>) {
     let mut nominator = Nominator::default();
     let (mut discovered, mut last_id, mut nominated_in) = (None::<Instant>, None::<Instant>, 0);
     while let Some(capture) = capture.upgrade() {
-        let has_changes = || changes.as_ref().is_none_or(take_changes);
+        // Containers' directories are not watched.
+        let has_changes = || changes.as_ref().is_none_or(take_changes) || containers::any();
         let is_due = |age| age >= DISCOVER_AT_MOST_EVERY && (has_changes() || age >= DISCOVER_AT_LEAST_EVERY);
         if discovered.is_none_or(|at| is_due(at.elapsed())) {
             rings.discover();
@@ -115,7 +117,7 @@ fn run(capture: &Weak<Capture>, mut rings: Rings, changes: Option<OwnedFd>) {
         }
         drop(capture);
         std::thread::sleep(if is_quiet { QUIET_ROUND } else { BUSY_ROUND });
-        if is_quiet && !rings.has_any() {
+        if is_quiet && !rings.has_any() && !containers::any() {
             match &changes {
                 Some(changes) => drop(rustix::event::poll(
                     &mut [PollFd::new(changes, PollFlags::IN)],

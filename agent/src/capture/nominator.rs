@@ -185,6 +185,7 @@ mod tests {
     #[test]
     fn each_call_of_a_stall_is_nominated_or_counted() {
         let stage = |id| Stage {
+            tid: 0,
             end_ns: id,
             duration_ns: if id < 5000 { 1 << 20 } else { 100 },
             slot: 0,

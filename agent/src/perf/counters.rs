@@ -76,6 +76,10 @@ impl Counting {
         })
     }
 
+    pub fn has_helpers(&self) -> bool {
+        !self.helpers.is_empty()
+    }
+
     /// The totals since the counters were opened, and why a software counter is missing.
     pub fn read(&self) -> Result<(Counters, Option<Unavailable>)> {
         let mut sums = Reading::new();
@@ -97,10 +101,10 @@ impl Counting {
     }
 }
 
-/// The events of a level that some kind of core has.
+/// The events of a level that every kind of core has. One kind's counts cannot stand for another's.
 fn supported(level: Level, pmus: &[Pmu], with_kernel: bool) -> Result<Group, Unavailable> {
     let open = |event: Event| {
-        pmus.iter().map(|pmu| event.on(pmu).builder(with_kernel).build().map(|_| event)).reduce(Result::or)
+        pmus.iter().map(|pmu| event.on(pmu).builder(with_kernel).build().map(|_| event)).reduce(Result::and)
     };
     let [references, misses] = Event::of_level(level).map(|event| event.and_then(open));
     match (&references, &misses) {
@@ -123,10 +127,8 @@ impl Plan {
                 .map(|pmu| self.open_on(self.groups[group], unit, pmu))
                 .partition(Result::is_ok);
             match failed.into_iter().find_map(Result::err) {
-                // The thread has exited, or this kind of core lacks the event.
-                Some(error)
-                    if error.raw_os_error() == Some(libc::ESRCH)
-                        || pmus.len() > 1 && events::explain(&error) == Unavailable::NoSuchEvent => {}
+                // The thread has exited.
+                Some(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Some(error) => return Err(events::explain(&error)),
                 None => {}
             }

@@ -12,6 +12,8 @@ const HARDWARE: u32 = 0;
 const SOFTWARE: u32 = 1;
 const CACHE: u32 = 3;
 const RAW: u32 = 4;
+/// A raw event that names no PMU. The kernel gives `RAW` to one of a hybrid processor's.
+const RAW_OF_ANY: u32 = u32::MAX;
 
 /// In the order of their numbers.
 const HARDWARE_NAMES: [&str; 10] = [
@@ -60,6 +62,7 @@ impl Event {
     pub const PAGE_FAULTS: Self = Self::new(SOFTWARE, 2);
     pub const CONTEXT_SWITCHES: Self = Self::new(SOFTWARE, 3);
     pub const MIGRATIONS: Self = Self::new(SOFTWARE, 4);
+    const MINOR_FAULTS: Self = Self::new(SOFTWARE, 5);
     pub const DUMMY: Self = Self::new(SOFTWARE, 9);
 
     const fn new(kind: u32, config: u64) -> Self {
@@ -85,6 +88,14 @@ impl Event {
         self == Self::CPU_CLOCK || self == Self::TASK_CLOCK
     }
 
+    /// For the kernel's own counts. They come in bursts, which a period that chases a frequency weighs wrongly.
+    pub fn fixed_period(self, frequency: u32) -> Option<u64> {
+        let is_frequent = [Self::PAGE_FAULTS, Self::MINOR_FAULTS, Self::CONTEXT_SWITCHES].contains(&self);
+        // Odd, and by default the prime 61, so as not to fall in step with a loop.
+        (self.kind == SOFTWARE && !self.is_clock())
+            .then(|| if is_frequent { (6000 / u64::from(frequency)) | 1 } else { 1 })
+    }
+
     /// It happens in the kernel, so without leave to see there it would read 0.
     pub fn needs_kernel(self) -> bool {
         self == Self::CONTEXT_SWITCHES || self == Self::MIGRATIONS
@@ -94,7 +105,7 @@ impl Event {
     pub fn on(self, pmu: &Pmu) -> Self {
         match (self.kind, pmu.kind) {
             (HARDWARE | CACHE, Some(kind)) => Self::new(self.kind, self.config[0] | u64::from(kind) << 32),
-            (RAW, Some(kind)) => Self { kind, ..self },
+            (RAW_OF_ANY, kind) => Self { kind: kind.unwrap_or(RAW), ..self },
             _ => self,
         }
     }
@@ -116,7 +127,7 @@ impl Event {
         } else if let Some(config) =
             text.strip_prefix('r').and_then(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok())
         {
-            Ok(Self::new(RAW, config))
+            Ok(Self::new(RAW_OF_ANY, config))
         } else if let Some((pmu, terms)) = text.split_once('/') {
             Self::of_pmu(Path::new(DEVICES), pmu, terms.trim_end_matches('/'))
                 .with_context(|| format!("cannot use the event {text}"))

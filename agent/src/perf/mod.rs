@@ -6,7 +6,7 @@ mod happenings;
 pub mod recorder;
 mod records;
 mod rings;
-mod scheduler;
+pub mod scheduler;
 
 pub use happenings::{Happening, StackId, Woke};
 pub use records::Timed;

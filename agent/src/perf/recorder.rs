@@ -1,6 +1,7 @@
 //! A recording: a thread that merges perf's rings, the kernel programs' ring and the PerfPoint rings by time, and tells a
 //! listener what happened.
 
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,8 +18,8 @@ use super::happenings::{Happening, Interpreter, Reach, StackId};
 use super::records::{Record, Timed};
 use super::rings::{Rings, Wanted};
 use super::scheduler::{self, Scheduler};
-use crate::perfpoint::Region;
 use crate::perfpoint::rings::Rings as StageRings;
+use crate::perfpoint::{Region, containers};
 use crate::probes::{Meter, split};
 use crate::process::{Process, find};
 use crate::stacks::Namer;
@@ -93,6 +94,9 @@ struct Reader<L> {
     rings: Rings,
     scheduler: Option<Scheduler>,
     stages: Option<StageRings>,
+    process: Arc<Process>,
+    /// The rings of a process in a container have its own ids.
+    outer_tids: HashMap<u32, u32>,
     waiting: Vec<Timed<Raw>>,
     meter: Meter,
     spent_ns: u64,
@@ -134,7 +138,9 @@ impl<L: Listener> Recorder<L> {
         let may_attach = plan.sampled.is_none() && scheduler::can_see(process);
         let scheduler = may_attach
             .then(|| {
-                Scheduler::attach(pid, plan.counts_syscalls).inspect_err(|error| tracing::debug!("{error:#}")).ok()
+                Scheduler::attach(pid, plan.counts_syscalls, reach == Reach::Offspring)
+                    .inspect_err(|error| tracing::debug!("{error:#}"))
+                    .ok()
             })
             .flatten();
         notes.extend(match &scheduler {
@@ -147,7 +153,10 @@ impl<L: Listener> Recorder<L> {
             }
             _ => None,
         });
-        let stages = plan.stages.map(|region| StageRings::of_all_calls(region, (reach == Reach::One).then_some(pid)));
+        let stages = plan.stages.map(|region| {
+            containers::include(process.pid());
+            StageRings::of_all_calls(region, (reach == Reach::One).then_some(pid))
+        });
 
         // A thread that wakes after this is seen to. One that blocks before the events are on is set right by its next.
         let others = if reach == Reach::Host && plan.sampled.is_none() { find::everything() } else { Vec::new() };
@@ -187,6 +196,8 @@ impl<L: Listener> Recorder<L> {
             rings,
             scheduler,
             stages,
+            process: process.clone(),
+            outer_tids: process.outer_tids(),
             waiting: Vec::new(),
             meter,
             spent_ns: 0,
@@ -205,15 +216,17 @@ impl<L: Listener> Recorder<L> {
     }
 }
 
-/// Returns a note if some threads are left out.
-fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, is_clock: bool) -> Result<Option<String>> {
+/// Returns notes on the threads that are left out.
+fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, is_clock: bool) -> Result<Vec<String>> {
     let mut threads = process.threads();
     let (count, is_crowded) = (threads.len(), threads.len() > rings.most_threads());
-    if reach == Reach::Host || is_crowded || is_clock && reach == Reach::One {
-        let filter = scheduler::can_see(process).then(|| scheduler::sample_filter(pid).ok()).flatten();
-        if filter.is_some() || reach == Reach::Host || is_crowded {
+    if reach == Reach::Host || is_crowded || is_clock {
+        // A child may be sampled before anything could tell the filter of it.
+        let has_filter = reach != Reach::Offspring && scheduler::can_see(process);
+        let filter = has_filter.then(|| scheduler::sample_filter(pid).ok()).flatten();
+        if filter.is_some() || reach != Reach::One || is_crowded {
             match rings.watch_cpus(filter.as_ref().map(AsFd::as_fd)) {
-                Ok(()) => return Ok(None),
+                Ok(()) => return Ok(Vec::new()),
                 Err(error) if reach == Reach::Host => {
                     bail!("cannot record the whole host: {}", events::explain(&error))
                 }
@@ -226,12 +239,16 @@ fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, is_
         threads.truncate(rings.most_threads());
     }
     rings.follow(&threads).map_err(|error| anyhow!("cannot record: {}", events::explain(&error)))?;
-    Ok(is_crowded.then(|| {
-        format!(
-            "only the busiest {} of its {count} threads are followed; run as root, or raise ulimit -n",
-            threads.len()
-        )
-    }))
+    let crowded = format!(
+        "only the busiest {} of its {count} threads are followed; run as root, or raise ulimit -n",
+        threads.len()
+    );
+    let brief =
+        "threads and children that run for less than one sampling period are missed; run as root, or raise --frequency";
+    Ok([(is_crowded, crowded), (is_clock, brief.into())]
+        .into_iter()
+        .filter_map(|(holds, note)| holds.then_some(note))
+        .collect())
 }
 
 fn threads(process: &Process, only_tid: Option<u32>) -> impl Iterator<Item = Present> {
@@ -306,11 +323,13 @@ impl<L> Drop for Recorder<L> {
 impl<L: Listener> Reader<L> {
     fn run(mut self, is_stopping: &AtomicBool, counts_syscalls: bool) {
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -15);
-        let round = if self.scheduler.is_some() || self.stages.is_some() || self.reach != Reach::One {
-            ROUND
-        } else {
-            4 * ROUND
-        };
+        let round =
+            if self.rings.has_bursts() || self.scheduler.is_some() || self.stages.is_some() || self.reach != Reach::One
+            {
+                ROUND
+            } else {
+                4 * ROUND
+            };
         while !is_stopping.load(Relaxed) && self.read(self.now_ns() - LATE_NS).end.is_none() {
             std::thread::sleep(round);
         }
@@ -358,12 +377,11 @@ impl<L: Listener> Reader<L> {
                 _ => None,
             };
             let Some(what) = happening else { continue };
-            match (&what, &mut self.scheduler) {
-                (Happening::Sample { .. }, _) => self.spent_ns += SAMPLE_NS,
-                (Happening::Ran | Happening::Stopped { .. }, _) => self.spent_ns += SWITCH_NS,
-                (Happening::Born { .. }, Some(scheduler)) if pid == tid => scheduler.add_child(pid),
-                _ => {}
-            }
+            self.spent_ns += match what {
+                Happening::Sample { .. } => SAMPLE_NS,
+                Happening::Ran | Happening::Stopped { .. } => SWITCH_NS,
+                _ => 0,
+            };
             if is_wanted || matches!(what, Happening::Woken(..)) {
                 listener.take(Timed { time_ns, pid, tid, what });
             }
@@ -382,10 +400,14 @@ impl<L: Listener> Reader<L> {
         let mut lost = 0;
         for drained in self.stages.as_mut().map(StageRings::drain_all_calls).unwrap_or_default() {
             lost += drained.lost.map_or(0, |(calls, _)| calls);
+            let is_new = |tid| tid != 0 && !self.outer_tids.is_empty() && !self.outer_tids.contains_key(&tid);
+            if drained.stages.iter().any(|stage| is_new(stage.tid)) {
+                self.outer_tids = self.process.outer_tids();
+            }
             self.waiting.extend(drained.stages.iter().filter(|stage| stage.tid != 0).map(|stage| Timed {
                 time_ns: stage.end_ns.saturating_add_signed(-self.clock_offset_ns),
                 pid: drained.names.pid,
-                tid: stage.tid,
+                tid: self.outer_tids.get(&stage.tid).copied().unwrap_or(stage.tid),
                 what: Raw::Stage(stage.duration_ns, drained.names.clone(), stage.slot),
             }));
         }

@@ -43,7 +43,11 @@ impl Rings {
             events::pmus().into_iter().flat_map(|pmu| pmu.cpus.clone().into_iter().map(move |cpu| (cpu, pmu.clone()))),
         );
         // Room for a fifth of a second. An ordinary user may lock less.
-        let needed = wanted.sampled.map_or(4 << 20, |(_, frequency)| frequency as usize * STACK_BYTES as usize / 5);
+        let needed = match wanted.sampled {
+            Some(_) if wanted.has_bursts() => 32 << 20,
+            Some((_, frequency)) => frequency as usize * STACK_BYTES as usize / 5,
+            None => 4 << 20,
+        };
         let mut bytes = needed.clamp(1 << 20, (MOST_BYTES / cpus.len()).max(1 << 20)).next_power_of_two();
         loop {
             let open = |(cpu, pmu): &(usize, Pmu)| {
@@ -67,6 +71,10 @@ impl Rings {
     /// `filter` is a kernel program that chooses the samples.
     pub fn watch_cpus(&mut self, filter: Option<BorrowedFd>) -> io::Result<()> {
         self.open(None, filter).inspect_err(|_| self.events.clear())
+    }
+
+    pub fn has_bursts(&self) -> bool {
+        self.wanted.has_bursts()
     }
 
     pub fn sees(&self, tid: u32) -> bool {
@@ -136,6 +144,10 @@ impl Rings {
 }
 
 impl Wanted {
+    fn has_bursts(self) -> bool {
+        self.sampled.is_some_and(|(event, frequency)| event.fixed_period(frequency).is_some())
+    }
+
     fn builder(self, pmu: &Pmu) -> Builder<'static> {
         let event = self.sampled.map_or(Event::DUMMY, |(event, _)| event);
         let mut builder = event.on(pmu).builder(self.with_kernel || event.needs_kernel());
@@ -146,7 +158,10 @@ impl Wanted {
             .clockid(Clock::MONOTONIC);
         builder.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
         match self.sampled {
-            Some((event, frequency)) => builder.sample_frequency(frequency.into()).exclude_idle(event.is_clock()),
+            Some((event, frequency)) => match event.fixed_period(frequency) {
+                Some(period) => builder.sample_period(period),
+                None => builder.sample_frequency(frequency.into()).exclude_idle(event.is_clock()),
+            },
             None => builder.context_switch(true),
         };
         builder

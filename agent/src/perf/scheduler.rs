@@ -23,7 +23,6 @@ pub struct Scheduler {
     pub ring: RingBuf<MapData>,
     pub maps: Maps,
     pub has_stacks: bool,
-    children: HashMap<MapData, u32, u8>,
     syscalls: HashMap<MapData, u64, u64>,
     /// Dropping them detaches them.
     pub programs: Option<Programs>,
@@ -49,35 +48,27 @@ pub fn sample_filter(pid: u32) -> Result<OwnedFd> {
 }
 
 impl Scheduler {
-    pub fn attach(pid: u32, counts_syscalls: bool) -> Result<Self> {
+    pub fn attach(pid: u32, counts_syscalls: bool, has_offspring: bool) -> Result<Self> {
         // A thread's registers can be had from Linux 5.15, in a kernel with BTF.
-        Self::load(pid, counts_syscalls, true).or_else(|error| {
+        Self::load(pid, counts_syscalls, has_offspring, true).or_else(|error| {
             tracing::debug!("{error:#}");
-            Self::load(pid, counts_syscalls, false)
+            Self::load(pid, counts_syscalls, has_offspring, false)
         })
     }
 
-    fn load(pid: u32, counts_syscalls: bool, has_stacks: bool) -> Result<Self> {
+    fn load(pid: u32, counts_syscalls: bool, has_offspring: bool, has_stacks: bool) -> Result<Self> {
         let settings = Settings { reads_task_registers: has_stacks.into(), ..settings(pid)? };
         let (mut programs, ring, maps) = Programs::load(settings, RING_BYTES, &["TASKS", "SYSCALLS", "STACK_TOPS"])?;
         CONTEXTS.into_iter().try_for_each(|name| programs.trace(name, name))?;
         programs.trace("at_waking", "sched_waking")?;
         programs.trace("at_switch", "sched_switch")?;
+        if has_offspring {
+            programs.trace("at_fork", "sched_process_fork")?;
+        }
         if counts_syscalls {
             programs.trace("at_syscall", "sys_enter")?;
         }
-        Ok(Self {
-            ring,
-            maps,
-            has_stacks,
-            children: programs.map("CHILDREN")?,
-            syscalls: programs.map("SYSCALLS")?,
-            programs: Some(programs),
-        })
-    }
-
-    pub fn add_child(&mut self, pid: u32) {
-        let _ = self.children.insert(pid, 1, 0);
+        Ok(Self { ring, maps, has_stacks, syscalls: programs.map("SYSCALLS")?, programs: Some(programs) })
     }
 
     /// By thread and number.

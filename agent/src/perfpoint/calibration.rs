@@ -26,10 +26,12 @@ impl Default for Recording {
 }
 
 impl Recording {
+    pub(crate) fn trusts_counter(&self) -> bool {
+        self.allow_counter && std::fs::read_to_string(KERNEL_CLOCK).is_ok_and(|name| name.trim() == COUNTER_NAME)
+    }
+
     pub(super) fn page(&self) -> ControlPage {
-        let is_trusted =
-            self.allow_counter && std::fs::read_to_string(KERNEL_CLOCK).is_ok_and(|name| name.trim() == COUNTER_NAME);
-        let scale = if is_trusted { counter_scale() } else { 0 };
+        let scale = if self.trusts_counter() { counter_scale() } else { 0 };
         ControlPage::new(
             fastrand::u64(..),
             scale,

@@ -14,6 +14,7 @@ use ubdiag_protocol::batch::{NameSet, NamesId, Part, Row};
 use ubdiag_protocol::report::Series;
 use ubdiag_protocol::summary::Stats;
 
+use super::containers;
 use super::files::{self, Listing, SegmentFile};
 use super::reader::{Detail, Reader};
 use super::snapshot::Snapshot;
@@ -177,7 +178,7 @@ impl Collector {
     /// Once the changes are safe: removes the dead segments that no local view still shows.
     pub fn tidy(&mut self) {
         for (name, watched) in self.watched.extract_if(.., |_, watched| watched.is_dead) {
-            files::remove(&self.region.segment(name, ""));
+            containers::with_path(&self.region, name, files::remove);
             self.ledgers.0.get(&key(name)).into_iter().for_each(|ledger| self.departed.add(&watched, ledger));
         }
     }
@@ -227,7 +228,7 @@ impl Watched {
             return Ok(());
         }
         let snapshot = &mut reader.snapshot;
-        let pid = if self.has_one_writer(snapshot) { snapshot.pid } else { 0 };
+        let pid = if self.has_one_writer(snapshot) { self.segment.outer_pid(snapshot.pid) } else { 0 };
         (self.progress, self.writer) = (snapshot.progress, Some((snapshot.predecessors, self.is_dead)));
         self.learn_names(snapshot);
         let segment = key(self.segment.name);

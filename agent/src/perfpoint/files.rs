@@ -1,5 +1,6 @@
 //! Finding, opening and replacing files in a directory where any user may have put anything.
 
+use std::cell::Cell;
 use std::fs::{File, Metadata, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
@@ -10,6 +11,9 @@ use rustix::fs::{Mode, OFlags};
 use ubdiag::layout::control::{ControlPage, Found, UNTRUSTED};
 use ubdiag::layout::region::{DIRECTORY, Path, Region, SegmentName, UNFINISHED};
 use ubdiag::layout::segment::{Header, MAGIC};
+
+use super::containers;
+use crate::process::{Process, find};
 
 /// Younger unfinished segments may still be in the making.
 const UNFINISHED_AGE: Duration = Duration::from_secs(5);
@@ -35,7 +39,9 @@ impl Listing {
                 None => {}
             }
         }
+        listing.segments.extend(containers::segments(region));
         listing.segments.sort();
+        listing.segments.dedup();
         Ok(listing)
     }
 
@@ -73,13 +79,14 @@ pub fn open_regular(path: &Path, access: OFlags) -> io::Result<(File, Metadata)>
 
 /// Makes a file appear whole. Renaming never writes through whatever was at `path`.
 pub fn publish(region: &Region, path: &Path, bytes: &[u8], owner: u32, mode: u32, replace: bool) -> io::Result<()> {
-    let mut file = tempfile::Builder::new().prefix(&format!("{}.tmp.", region.name())).tempfile_in(DIRECTORY)?;
+    let path = PathBuf::from(path.as_str());
+    let directory = path.parent().unwrap_or(DIRECTORY.as_ref());
+    let mut file = tempfile::Builder::new().prefix(&format!("{}.tmp.", region.name())).tempfile_in(directory)?;
     file.as_file_mut().write_all(bytes)?;
     file.as_file().set_permissions(Permissions::from_mode(mode))?;
     if owner != uid() {
         std::os::unix::fs::fchown(file.as_file(), Some(owner), None)?;
     }
-    let path = PathBuf::from(path.as_str());
     if replace { file.persist(path) } else { file.persist_noclobber(path) }.map(drop).map_err(|error| error.error)
 }
 
@@ -96,6 +103,8 @@ pub fn pages_for(owner: u32, paths: impl Iterator<Item = Path>) -> impl Iterator
 pub struct SegmentFile {
     pub name: SegmentName,
     pub file: File,
+    /// The pid in the header, and ours for that process.
+    pids: Cell<(u32, u32)>,
 }
 
 impl SegmentFile {
@@ -104,11 +113,27 @@ impl SegmentFile {
     }
 
     fn open_for(region: &Region, name: SegmentName, access: OFlags) -> io::Result<Self> {
-        let (file, metadata) = open_regular(&region.segment(name, ""), access)?;
-        if metadata.uid() != name.uid {
+        let (file, metadata) = containers::with_path(region, name, |path| open_regular(path, access))?;
+        if metadata.uid() != name.uid && !containers::is_account(name.uid) {
             return Err(io::Error::new(ErrorKind::InvalidData, "it does not belong to the user that its name says"));
         }
-        Ok(Self { name, file })
+        Ok(Self { name, file, pids: Cell::default() })
+    }
+
+    /// Its device's minor number and its inode.
+    pub fn lock_id(&self) -> Option<(u32, u64)> {
+        self.file.metadata().ok().map(|metadata| (rustix::fs::minor(metadata.dev()), metadata.ino()))
+    }
+
+    /// Our pid for the writer, which in a container has another for itself. 0 if it has exited unseen.
+    pub fn outer_pid(&self, own: u32) -> u32 {
+        if self.pids.get().0 != own {
+            let holder = || find::lock_holders().remove(&self.lock_id()?);
+            let is_writer = |&pid: &u32| Process::open(pid).is_ok_and(|process| process.inner_pid() == Some(own));
+            let is_nested = containers::is_account(self.name.uid);
+            self.pids.set((own, if is_nested { holder().filter(is_writer).unwrap_or(0) } else { own }));
+        }
+        self.pids.get().1
     }
 
     /// True if no process writes the segment. None can then adopt it until [`release`](Self::release).
@@ -156,6 +181,7 @@ impl Nudge {
 pub fn explain(region: &Region, name: SegmentName, error: &io::Error) -> String {
     let path = region.segment(name, "");
     match error.kind() {
+        _ if containers::is_account(name.uid) => format!("a container's segment {:016x} is left out: {error}", name.id),
         ErrorKind::PermissionDenied => {
             format!("{} is left out: it belongs to uid {}; run as that user or as root", path.as_str(), name.uid)
         }

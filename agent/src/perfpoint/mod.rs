@@ -6,6 +6,7 @@
 mod baseline;
 mod calibration;
 pub(crate) mod collector;
+pub(crate) mod containers;
 mod files;
 mod local_view;
 pub(crate) mod presence;
@@ -15,6 +16,7 @@ pub(crate) mod show;
 mod snapshot;
 
 pub use calibration::Recording;
+pub(crate) use files::uid;
 pub use local_view::{LocalView, ViewError};
 pub use show::Reading;
 pub(crate) use show::programs_by_inode;

@@ -242,7 +242,7 @@ impl Recorded {
             }
             self.rings = header.rings.get();
         }
-        Ok((Scale(header.scale.get()), header.pid.get()))
+        Ok((Scale(header.scale.get()), self.segment.outer_pid(header.pid.get())))
     }
 
     fn drain(&mut self, is_thorough: bool, buffer: &mut [Unit], reader: &mut Reader) -> io::Result<Drained> {

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 
 use ubdiag::layout::control::ControlPage;
 use ubdiag::layout::region::Region;
@@ -102,7 +101,7 @@ pub(crate) fn processes(region: &Region) -> io::Result<ProcessReport> {
     let mut processes = Vec::new();
     let notes = for_each_segment(region, Detail::default(), |segment, snapshot| {
         processes.push(ProcessRow {
-            pid: snapshot.pid,
+            pid: segment.outer_pid(snapshot.pid),
             program: snapshot.cluster_program().to_owned(),
             running: !segment.hold_if_dead()?,
             points: std::collections::HashSet::<_>::from_iter(snapshot.points.iter().map(|point| point.defined_as))
@@ -119,11 +118,10 @@ pub(crate) fn processes(region: &Region) -> io::Result<ProcessReport> {
 /// The program of each segment that is `wanted`, by its device's minor number and its inode.
 pub(crate) fn programs_by_inode(region: &Region, wanted: impl Fn(&(u32, u64)) -> bool) -> Vec<((u32, u64), String)> {
     let describe = |name| {
-        let file = SegmentFile::open(region, name).ok()?.file;
-        let id =
-            file.metadata().ok().map(|metadata| (rustix::fs::minor(metadata.dev()), metadata.ino())).filter(&wanted)?;
+        let segment = SegmentFile::open(region, name).ok()?;
+        let id = segment.lock_id().filter(&wanted)?;
         let mut unit = [bytemuck::Zeroable::zeroed()];
-        let header = super::reader::header(&file, &mut unit).ok()?;
+        let header = super::reader::header(&segment.file, &mut unit).ok()?;
         let names = [&header.program, &header.executable]
             .map(|name| super::snapshot::text(&ubdiag::layout::text::Name::load(name)));
         Some((id, names.into_iter().find(|name| !name.is_empty())?))

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
-use ubdiag_protocol::report::{Globs, Targets};
+use ubdiag_protocol::report::{Globs, Targets, file_name};
 
 use super::{Process, numbered_entries, program_names};
 use crate::perfpoint::{Region, programs_by_inode};
@@ -27,9 +27,13 @@ pub fn named_by_sdk(region: &Region, holders: &HashMap<(u32, u64), u32>) -> BTre
     named.into_iter().map(|(file, program)| (holders[&file], program)).collect()
 }
 
+pub fn pids() -> Vec<u32> {
+    numbered_entries(Path::new("/proc"))
+}
+
 /// Every process but this one, with the names that `--program` may match.
 pub fn all(named_by_sdk: &BTreeMap<u32, String>) -> Vec<(u32, Vec<String>)> {
-    let others = numbered_entries(Path::new("/proc")).into_iter().filter(|&pid| pid != std::process::id());
+    let others = pids().into_iter().filter(|&pid| pid != std::process::id());
     others.map(|pid| (pid, named_by_sdk.get(&pid).cloned().into_iter().chain(program_names(pid)).collect())).collect()
 }
 
@@ -71,7 +75,13 @@ pub fn targets(targets: &Targets, region: &Region, watched: &[u32]) -> Result<Ve
     let named = if has_segments { named_by_sdk(region, &lock_holders()) } else { BTreeMap::new() };
     let open_all = |pids: &[u32]| pids.iter().flat_map(|&pid| open(pid, &named)).collect();
     Ok(match targets {
-        Targets::Pid(id) | Targets::Thread(id) | Targets::Launched(id) => vec![open(*id, &named)?],
+        Targets::Pid(id) | Targets::Thread(id) => vec![open(*id, &named)?],
+        // It has not executed its program yet, but bears its name.
+        Targets::Launched(pid) => {
+            let mut process = Process::open(*pid)?;
+            process.name.program = file_name(process.text("cmdline")?.split('\0').next().unwrap_or_default()).into();
+            vec![process]
+        }
         // This process stands in for it.
         Targets::Host => {
             let mut own = Process::open(std::process::id())?;

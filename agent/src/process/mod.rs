@@ -50,7 +50,7 @@ impl Process {
         let pid = value(&named.text("status").map_err(|_| gone())?, "Tgid").ok_or_else(gone)?;
         let mut threads = [pid].into_iter().chain(named.threads()).filter_map(|tid| Self::through(pid, tid).ok());
         let mut process = threads.find(Self::is_running).ok_or_else(gone)?;
-        process.name.program = program_names(pid).into_iter().next().unwrap_or_default();
+        process.name.program = program_names(process.tid).into_iter().next().unwrap_or_default();
         Ok(process)
     }
 
@@ -97,7 +97,11 @@ impl Process {
 
     /// A field of `stat`, by its number in proc(5).
     pub fn stat<T: std::str::FromStr>(&self, number: usize) -> Option<T> {
-        self.text("stat").ok()?.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse().ok()
+        self.stat_in("stat", number)
+    }
+
+    pub fn stat_in<T: std::str::FromStr>(&self, file: &str, number: usize) -> Option<T> {
+        self.text(file).ok()?.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse().ok()
     }
 
     /// False too if only the thread that it is read through has exited.
@@ -174,10 +178,19 @@ impl Process {
 
     /// No link in a container can lead out of it.
     pub fn open_in_root(&self, path: &Path) -> Option<File> {
+        regular(self.find_in_root(path, OFlags::empty())?)
+    }
+
+    /// As a path descriptor.
+    pub fn directory_in_root(&self, path: &Path) -> Option<File> {
+        self.find_in_root(path, OFlags::DIRECTORY).map(File::from)
+    }
+
+    fn find_in_root(&self, path: &Path, kind: OFlags) -> Option<OwnedFd> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let root = rustix::fs::open(self.path("root"), flags, Mode::empty()).ok()?;
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        regular(rustix::fs::openat2(root, path, flags, Mode::empty(), resolve).ok()?)
+        rustix::fs::openat2(root, path, flags | kind, Mode::empty(), resolve).ok()
     }
 }
 

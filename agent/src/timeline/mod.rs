@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use indexmap::IndexSet;
 use ubdiag_protocol::report::{
-    Activity, Findings, Frames, Interval, Observation, Series, Subject, Surroundings, ThreadState, Timeline,
+    Activity, Findings, Frames, Interval, Observation, Series, Subject, Surroundings, Targets, ThreadState, Timeline,
     TimelineRequest, Wait, Waker,
 };
 
@@ -27,6 +27,7 @@ const MOST_INTERVALS: usize = 2_000_000;
 
 pub struct TimelineObserver {
     process: Arc<Process>,
+    targets: Targets,
     recorder: Recorder<Collector>,
     /// At the start, and as last seen.
     surroundings: [Surroundings; 2],
@@ -69,9 +70,10 @@ impl TimelineObserver {
             events::numbers(&crate::process::value::<String>(&status, "Cpus_allowed_list").unwrap_or_default()).len();
         let kept = Kept { intervals: request.wants_intervals.then(Vec::new), ..Kept::default() };
         let recorder = Recorder::start(process, &plan, Collector { states: States::new(cores as u32), kept })?;
-        let first = surroundings(process);
+        let first = surroundings(process, &observation.targets);
         let mut observer = Self {
             process: process.clone(),
+            targets: observation.targets.clone(),
             recorder,
             surroundings: [first.clone(), first],
             run_delays: HashMap::new(),
@@ -81,7 +83,7 @@ impl TimelineObserver {
     }
 
     fn look_around(&mut self, is_first: bool) {
-        let now = surroundings(&self.process);
+        let now = surroundings(&self.process, &self.targets);
         if now.page_faults.is_some() {
             self.surroundings[1] = now;
         }
@@ -93,7 +95,27 @@ impl TimelineObserver {
     }
 }
 
-fn surroundings(process: &Process) -> Surroundings {
+fn page_faults(process: &Process, targets: &Targets) -> Option<[u64; 2]> {
+    match *targets {
+        Targets::Host => {
+            let text = std::fs::read_to_string("/proc/vmstat").ok()?;
+            let [all, major] = ["pgfault", "pgmajfault"].map(|key| crate::process::value::<u64>(&text, key));
+            Some([all?.saturating_sub(major?), major?])
+        }
+        // With the children that have been waited for.
+        Targets::Launched(_) => {
+            let [minor, major] = process.page_faults()?;
+            Some([minor + process.stat::<u64>(11)?, major + process.stat::<u64>(13)?])
+        }
+        Targets::Thread(tid) => {
+            let file = format!("task/{tid}/stat");
+            Some([process.stat_in(&file, 10)?, process.stat_in(&file, 12)?])
+        }
+        _ => process.page_faults(),
+    }
+}
+
+fn surroundings(process: &Process, targets: &Targets) -> Surroundings {
     let counts = |cpu: usize| {
         ["core", "package"].map(|kind| {
             std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/thermal_throttle/{kind}_throttle_count"))
@@ -104,14 +126,14 @@ fn surroundings(process: &Process) -> Surroundings {
         })
     };
     Surroundings {
-        page_faults: process.page_faults(),
-        cgroup_throttling: cgroup::throttling(process),
+        page_faults: page_faults(process, targets),
+        cgroup_throttling: cgroup::throttling(process).filter(|_| *targets != Targets::Host),
+        // Of the CPU that had most, since those of a package or a core share their counts.
         thermal_throttlings: events::pmus()
             .iter()
             .flat_map(|pmu| &pmu.cpus)
-            .flat_map(|&cpu| counts(cpu))
-            .flatten()
-            .reduce(|a, b| a + b),
+            .filter_map(|&cpu| counts(cpu).into_iter().flatten().reduce(|a, b| a + b))
+            .max(),
     }
 }
 
@@ -175,7 +197,12 @@ impl Observer for TimelineObserver {
         drop(adopt);
         let (mut threads, mut by_thread, mut by_number) =
             (threads.to_vec(), HashMap::<u32, u64>::new(), BTreeMap::<u32, u64>::new());
-        for &(tid, number, count) in state.syscalls.iter().flatten() {
+        for &(tid, number, count) in state
+            .syscalls
+            .iter()
+            .flatten()
+            .filter(|(tid, ..)| !matches!(self.targets, Targets::Thread(only) if only != *tid))
+        {
             *by_thread.entry(tid).or_default() += count;
             *by_number.entry(number).or_default() += count;
         }

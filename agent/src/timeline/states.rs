@@ -240,7 +240,9 @@ mod tests {
         }
     }
 
-    fn play(is_runnable: bool, happenings: Vec<(u64, Happening)>) -> ([u64; 4], Vec<(u64, u64, Option<Woke>)>) {
+    type Waits = Vec<(u64, u64, Option<Woke>)>;
+
+    fn play(is_runnable: bool, happenings: Vec<(u64, Happening)>) -> ([u64; 4], Waits) {
         let (mut states, mut waits) = (States::new(1), Vec::new());
         states.meet(Present { pid: 1, tid: 1, name: String::new(), is_runnable, stack: None });
         happenings

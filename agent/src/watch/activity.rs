@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use rustix::time::ClockId;
 use ubdiag_protocol::report::{Counters, Level, Software, Unavailable};
 
 use super::Pace;
@@ -24,12 +25,15 @@ pub struct Activity {
     last: Option<Counters>,
 }
 
+fn count(units: &[Unit], levels: &[Level]) -> Result<Counting, Unavailable> {
+    Counting::start(units, levels, false).map_err(|_| Unavailable::Refused(libc::EAGAIN))
+}
+
 impl Activity {
     pub fn start(process: &Process, levels: Vec<Level>) -> Self {
         let units = Vec::from_iter(process.threads().into_iter().map(Unit::Family));
         let is_crowded = units.len() > MOST_THREADS;
-        let counting = Counting::start(if is_crowded { &[] } else { &units }, &levels, false)
-            .map_err(|_| Unavailable::Refused(libc::EAGAIN));
+        let counting = count(if is_crowded { &[] } else { &units }, &levels);
         Self {
             began: Instant::now(),
             levels,
@@ -44,7 +48,11 @@ impl Activity {
     /// Running totals, which are read anew as often as that stays cheap.
     pub fn counters(&mut self, process: &Process) -> Option<Counters> {
         let mut pace = self.pace;
-        pace.run(|| self.last = self.read(process));
+        // The hardware's counters are read by other threads.
+        let has_helpers = self.counting.as_ref().is_ok_and(Counting::has_helpers);
+        pace.run_by(if has_helpers { ClockId::ProcessCPUTime } else { ClockId::ThreadCPUTime }, || {
+            self.last = self.read(process)
+        });
         self.pace = pace;
         self.last.clone()
     }
@@ -61,6 +69,9 @@ impl Activity {
         for (tid, now) in &threads {
             let before = self.threads.get(tid).copied().unwrap_or_default();
             (0..2).for_each(|at| self.sums[at] += now[at].saturating_sub(before[at]));
+        }
+        if threads.len() > MOST_THREADS && self.threads.len() <= MOST_THREADS {
+            self.counting = count(&[], &self.levels);
         }
         self.threads = threads;
         let [runnable_ns, context_switches] = self.sums.map(|sum| Some(sum).filter(|_| self.sums[1] > 0));

@@ -14,13 +14,14 @@ use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 use ubdiag::layout::board::Subject as BoardSubject;
+use ubdiag::layout::control::ControlPage;
 use ubdiag::layout::text::Name;
 use ubdiag_protocol::report::{JobId, Observation, Observed, Step, Subject};
 use ubdiag_protocol::vitals::{INTERVAL_SECONDS, MOST_PROCESSES, MOST_RULES, Rule, RuleStatus, Vitals};
 
 use self::watched::Watched;
 use crate::jobs::Jobs;
-use crate::perfpoint::Region;
+use crate::perfpoint::{Region, containers};
 use crate::process::board::Board;
 use crate::process::{Process, cgroup, find};
 
@@ -45,7 +46,11 @@ impl Pace {
     const LONGEST_REST: Duration = Duration::from_secs(60);
 
     fn run(&mut self, work: impl FnOnce()) {
-        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        self.run_by(ClockId::ThreadCPUTime, work);
+    }
+
+    fn run_by(&mut self, clock: ClockId, work: impl FnOnce()) {
+        let cpu_time = || Duration::try_from(clock_gettime(clock)).unwrap_or_default();
         if self.0.is_none_or(|due| due <= Instant::now()) {
             let began = cpu_time();
             work();
@@ -58,6 +63,7 @@ type Question = (Box<Observation>, mpsc::Sender<Observed>);
 
 struct Watcher {
     region: Region,
+    page: ControlPage,
     /// The minor number of the device that memfds are on.
     memfd_device: u32,
     /// For each locked memfd, whether it is a board of this region.
@@ -66,7 +72,7 @@ struct Watcher {
 }
 
 impl Watch {
-    pub fn start(region: Region) -> Result<Arc<Self>> {
+    pub fn start(region: Region, page: ControlPage) -> Result<Arc<Self>> {
         let probe = std::fs::File::from(rustix::fs::memfd_create("probe", rustix::fs::MemfdFlags::CLOEXEC)?);
         let memfd_device = rustix::fs::minor(probe.metadata()?.dev());
         let ((sender, vitals), (questions, incoming)) =
@@ -74,7 +80,8 @@ impl Watch {
         let watch = Arc::new(Self { vitals, region, jobs: Arc::default(), rules: Arc::default(), questions });
         let (jobs, rules) = (watch.jobs.clone(), watch.rules.clone());
         std::thread::Builder::new().name("watch".into()).spawn(move || {
-            let mut watcher = Watcher { region, memfd_device, memfds: HashMap::new(), processes: BTreeMap::new() };
+            let mut watcher =
+                Watcher { region, page, memfd_device, memfds: HashMap::new(), processes: BTreeMap::new() };
             let (mut due, rules) = (Instant::now(), || rules.lock().unwrap_or_else(PoisonError::into_inner).1.clone());
             loop {
                 match incoming.recv_timeout(due.saturating_duration_since(Instant::now())) {
@@ -126,6 +133,7 @@ impl Watcher {
     /// Returns how many processes there was no room for, and the pids that match each rule.
     fn update(&mut self, rules: &[Rule]) -> (u32, Vec<Vec<u32>>) {
         let locks = find::lock_holders();
+        containers::update(&self.region, &self.page, &locks);
         let (named, with_boards) = (find::named_by_sdk(&self.region, &locks), self.with_boards(&locks));
         let all = if rules.is_empty() { Vec::new() } else { find::all(&named) };
         let matches = |rule: &Rule| {

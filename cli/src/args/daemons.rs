@@ -12,6 +12,9 @@ use super::{Lifetime, values};
 
 #[derive(Args)]
 pub struct Daemon {
+    /// A TOML file whose keys are these options. The command line goes ahead of it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// A token from 'ubdiag cluster token'. It is needed only once
     // A string, since clap would echo a value that does not parse.
     #[arg(long, value_name = "TOKEN", env = "UBDIAG_JOIN_TOKEN", hide_env_values = true)]

@@ -44,6 +44,9 @@ pub fn parse(mut words: Vec<OsString>) -> Parsed {
         None if asks_for_help => return Parsed::Help(grammar.render_help().to_string()),
         None => words.insert(0, "show".into()),
     }
+    if let Err(error) = insert_config(&grammar, &mut words) {
+        return Parsed::Misuse(format!("Error: {}\n", render::safe(&format!("{error:#}"))));
+    }
     let matches = grammar.try_get_matches_from_mut([OsString::from("ubdiag")].iter().chain(&words));
     match matches.and_then(|matches| Command::from_arg_matches(&matches)) {
         Ok(command) => {
@@ -58,6 +61,18 @@ pub fn parse(mut words: Vec<OsString>) -> Parsed {
         }
         Err(error) => misuse(&describe(&error, &grammar, &words), &mut grammar, if is_implied { &[] } else { &words }),
     }
+}
+
+/// Puts the options of a daemon's `--config` file before those that were typed, which then override them.
+fn insert_config(grammar: &clap::Command, words: &mut Vec<OsString>) -> anyhow::Result<()> {
+    let has_option = |command: &&clap::Command| command.get_arguments().any(|option| option.get_id() == "config");
+    let Some(command) = grammar.find_subcommand(&words[0]).filter(has_option) else { return Ok(()) };
+    let typed =
+        command.clone().args_override_self(true).ignore_errors(true).try_get_matches_from(&*words).unwrap_or_default();
+    if let Ok(Some(path)) = typed.try_get_one::<std::path::PathBuf>("config") {
+        words.splice(1..1, super::file::options(path, command)?);
+    }
+    Ok(())
 }
 
 fn find_option<'a>(grammar: &'a clap::Command, word: &str) -> Option<&'a Arg> {

@@ -133,3 +133,16 @@ pub struct History {
     #[command(flatten)]
     pub settings: Settings,
 }
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Ask the agent of this node of the cluster
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    #[command(flatten)]
+    pub operator: OperatorFile,
+    #[command(flatten)]
+    pub region: RegionChoice,
+    #[command(flatten)]
+    pub format: Format,
+}

@@ -2,6 +2,7 @@
 
 pub mod cluster;
 pub mod daemons;
+mod file;
 mod grammar;
 pub mod local;
 pub mod observe;
@@ -69,6 +70,12 @@ pub enum Command {
     /// Start a program under the heap sampler
     #[command(after_help = "Example: ubdiag run --heap -- ./my_service --port 80")]
     Run(observe::Run),
+    /// What this host can measure, why not, and the command that fixes it
+    #[command(after_help = "Example: ubdiag doctor --node store-7")]
+    Doctor(local::Doctor),
+    /// Writes the man pages, the shell completions and the command reference
+    #[command(hide = true)]
+    Manual { directory: PathBuf },
     /// Reports on the whole cluster, and its administration
     #[command(after_help = "Example: ubdiag cluster show --by node --last 1m")]
     Cluster(cluster::Cluster),

@@ -188,7 +188,7 @@ pub struct Timeline {
 
 #[derive(Args)]
 pub struct Launch {
-    /// Run this, and observe it and its children from launch to exit
+    /// Run this, and observe it and its children from launch to exit. --duration ends it with SIGTERM
     #[arg(value_name = "COMMAND", last = true, group = "target", conflicts_with_all = ["pid", "program", "tid", "all", "node"])]
     pub command: Vec<OsString>,
 }
@@ -244,6 +244,6 @@ pub struct Waits {
     #[arg(long, value_name = "N", value_parser = values::count, allow_negative_numbers = true)]
     pub top: Option<usize>,
     /// Also write a JSON file that Perfetto opens, with the PerfPoint calls on their threads
-    #[arg(short, long, value_name = "FILE", value_parser = crate::export::checked_path)]
+    #[arg(short, long, value_name = "FILE", value_parser = crate::export::trace_path)]
     pub output: Option<PathBuf>,
 }

@@ -66,6 +66,15 @@ pub fn checked_path(text: &str) -> Result<PathBuf, String> {
     writable.map(|()| path.clone()).map_err(|error| format!("{} cannot be written to: {error}", directory.display()))
 }
 
+pub fn trace_path(text: &str) -> Result<PathBuf, String> {
+    let is_for_stacks = [".svg", ".gz", ".folded", ".callgrind"].iter().any(|extension| text.ends_with(extension));
+    if is_for_stacks {
+        Err("a timeline is written as .json; 'ubdiag profile' writes that kind".into())
+    } else {
+        checked_path(text)
+    }
+}
+
 impl Destination {
     pub fn write(&self, stacks: &Stacks) -> Result<()> {
         let write = || {

@@ -10,7 +10,7 @@ use ubdiag_protocol::message::{NodeRequest, Request, Response};
 use ubdiag_protocol::report::{Selection, ShowReport, ShowRequest, View};
 
 use self::records::Store;
-use crate::args::local::{Clear, History, Restart, Show, Start, Status, Stop, Watch};
+use crate::args::local::{Clear, Doctor, History, Restart, Show, Start, Status, Stop, Watch};
 use crate::cluster::client::{Client, unexpected};
 use crate::config::Config;
 use crate::render::points::{self, Layout};
@@ -47,6 +47,20 @@ pub fn status(options: &Status) -> Result<()> {
         false => ViewError::NotRunning.to_string(),
     })?;
     if is_running { Ok(()) } else { Err(AlreadySaid.into()) }
+}
+
+pub fn doctor(options: &Doctor) -> Result<()> {
+    let checks = match options.node.clone() {
+        None => ubdiag_agent::doctor::examine(&Config::for_region(&options.region)?.region),
+        Some(name) => {
+            let request = Request::OnNode { name, request: NodeRequest::Doctor };
+            let Response::Doctor(checks) = stop::block_on(Client::open(&options.operator)?.call(&request))? else {
+                return Err(unexpected());
+            };
+            checks
+        }
+    };
+    Output::new(&options.format).emit(&render::doctor::Checks(&checks))
 }
 
 pub fn clear(options: &Clear) -> Result<()> {

@@ -24,10 +24,15 @@ impl Launched {
             .map(|directory| if has_directory { program.into() } else { directory.join(program) });
         let is_executable =
             |path: PathBuf| path.is_file() && rustix::fs::access(&path, rustix::fs::Access::EXEC_OK).is_ok();
-        ensure!(candidates.any(is_executable), "cannot run {}: there is no such program", program.display());
+        ensure!(
+            candidates.any(is_executable),
+            "cannot run {}: there is no such program, or it is not executable",
+            program.display()
+        );
         let stdout = if keeps_stdout { std::io::stderr().into() } else { Stdio::inherit() };
-        let launched =
-            Self(Command::new("/proc/self/exe").args(["launch", "--"]).args(command).stdout(stdout).spawn()?);
+        let launched = Self(
+            Command::new("/proc/self/exe").arg0(program).args(["launch", "--"]).args(command).stdout(stdout).spawn()?,
+        );
         rustix::process::waitid(
             WaitId::Pid(Pid::from_child(&launched.0)),
             WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,

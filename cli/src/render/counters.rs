@@ -123,7 +123,7 @@ pub fn reading(whole: &Counters, last: &Counters) -> Option<String> {
     let mpki = |level| telling(level).and_then(Tally::mpki);
     let stays_on_chip = |first: f64| {
         first >= 5.0
-            && mpki(Level::LastLevel).is_none_or(|last| last < first / 5.0)
+            && mpki(Level::LastLevel).is_some_and(|last| last < first / 5.0)
             && mpki(Level::DataTlb).is_none_or(|tlb| tlb < first / 5.0)
     };
     if is_stalled

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod counters;
 mod csv;
+pub mod doctor;
 pub mod history;
 pub mod memory;
 mod observed;

@@ -119,8 +119,9 @@ pub async fn guard_access(coordinator: Arc<Coordinator>) -> Result<()> {
     }
 }
 
-pub async fn seal(coordinator: Arc<Coordinator>, history: Arc<History>) -> Result<()> {
+pub async fn seal(coordinator: Arc<Coordinator>, history: Arc<History>, on_beat: fn()) -> Result<()> {
     loop {
+        on_beat();
         let delay = SEAL_DELAY + Duration::from_millis(coordinator.nodes.spread_ms().into());
         sleep(coordinator.clock.until_next(delay)).await;
         let (history, until) = (history.clone(), coordinator.clock.second());

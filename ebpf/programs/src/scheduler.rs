@@ -18,6 +18,9 @@ static TASKS: LruHashMap<u64, u32> = LruHashMap::with_max_entries(32768, 0);
 /// The processes that it has started, if those count too.
 #[map]
 static CHILDREN: LruHashMap<u32, u8> = LruHashMap::with_max_entries(4096, 0);
+/// Its offspring that have not run yet, by address.
+#[map]
+static FORKED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);
 /// By thread in the high half and number in the low one.
 #[map]
 static SYSCALLS: HashMap<u64, u64> = HashMap::with_max_entries(32768, 0);
@@ -70,10 +73,29 @@ fn introduce(ids: (u32, u32)) -> u64 {
     task
 }
 
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
+fn at_fork(arguments: RawTracePointContext) -> i32 {
+    let settings = SETTINGS.load();
+    if is_target(&settings, current_ids(&settings).0) {
+        let _ = FORKED.insert(arguments.arg::<u64>(1), 1, 0);
+    }
+    0
+}
+
+#[inline(always)]
+fn adopt(pid: u32) {
+    // SAFETY: the helper takes nothing.
+    let task = unsafe { bpf_get_current_task() };
+    if FORKED.get_ptr(task).is_some() {
+        let _ = (FORKED.remove(task), CHILDREN.insert(pid, 1, 0));
+    }
+}
+
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn at_switch(arguments: RawTracePointContext) -> i32 {
     let settings = SETTINGS.load();
     let ids = current_ids(&settings);
+    adopt(ids.0);
     if is_target(&settings, ids.0) {
         let (task, is_preempted) = (introduce(ids), arguments.arg::<u64>(0) as u8 != 0);
         if !is_preempted {
@@ -105,6 +127,7 @@ fn at_waking(arguments: RawTracePointContext) -> i32 {
 fn at_syscall(arguments: RawTracePointContext) -> i32 {
     let settings = SETTINGS.load();
     let ids = current_ids(&settings);
+    adopt(ids.0);
     if is_target(&settings, ids.0) {
         let key = u64::from(ids.1) << 32 | u64::from(arguments.arg::<u64>(1) as u32);
         match SYSCALLS.get_ptr_mut(key) {

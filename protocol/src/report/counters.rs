@@ -223,7 +223,10 @@ impl Counters {
 
     /// Of two processes at the same time.
     pub fn beside(&self, other: &Self) -> Self {
-        Self { elapsed_ns: self.elapsed_ns.max(other.elapsed_ns), ..self.then(other) }
+        let mut sum = Self { elapsed_ns: self.elapsed_ns.max(other.elapsed_ns), ..self.then(other) };
+        // They may be in one cgroup.
+        sum.software.throttled_ns = both(self.software.throttled_ns, other.software.throttled_ns, u64::max);
+        sum
     }
 
     /// Cycles or instructions for each nanosecond of wall time, over all threads.

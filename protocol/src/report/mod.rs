@@ -2,6 +2,7 @@
 
 mod cluster;
 mod counters;
+mod doctor;
 mod growth;
 mod memory;
 mod observe;
@@ -14,6 +15,7 @@ mod timeline;
 
 pub use cluster::*;
 pub use counters::*;
+pub use doctor::*;
 pub use growth::*;
 pub use memory::*;
 pub use observe::*;

@@ -45,6 +45,36 @@ fn threads_that_live_a_millisecond_are_sampled_and_one_thread_can_be_chosen() {
 }
 
 #[test]
+fn a_launched_command_has_its_name_and_all_that_its_brief_children_do() {
+    needs_root!();
+    let host = Host::local("here");
+    let launch = |words: &str| {
+        let script = format!("echo brief 1000 | {0}; echo nap 5 | {0}; true", busy::path(&host));
+        run(host.ubdiag_command(&format!("{words} --json -- sh -c")).arg(script)).json()
+    };
+    let report = launch("profile");
+    assert!(share(&report, "Brief") > 60.0 && number(&report["samples"]) > 50, "{report}");
+    let timeline = launch("timeline");
+    assert!(timeline.to_string().contains(r#""program":"sh""#));
+    let calls = |name: &str| {
+        list(&timeline, "syscalls").iter().find(|row| row["name"] == name).map(|row| number(&row["calls"]))
+    };
+    assert_eq!([calls("clock_nanosleep"), calls("exit_group")], [Some(5); 2]);
+    assert!(number(&timeline["page_faults"]) > 10_000);
+}
+
+#[test]
+fn a_burst_of_faults_has_its_true_weight() {
+    needs_root!();
+    let host = Host::local("here");
+    let script =
+        "import mmap, time\ntime.sleep(0.3)\nfor _ in range(50): m = mmap.mmap(-1, 4096000); m[::4096] = bytes(1000)";
+    let report = run(host.ubdiag_command("profile -e page-faults --json -- /usr/bin/python3 -c").arg(script)).json();
+    let faults = number(&report["weight"]) + 61 * number(&report["lost"]);
+    assert!((49_500..53_000).contains(&faults), "{faults}");
+}
+
+#[test]
 fn a_point_keeps_only_the_samples_inside_its_stage() {
     needs_root!();
     let host = Host::isolated("here", 5000);

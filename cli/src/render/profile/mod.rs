@@ -137,12 +137,13 @@ impl<'a> Profiled<'a> {
     fn heading(&self) -> Vec<String> {
         let (total, profiles) = (self.functions.total, &self.report.profiles);
         let what = match self.sampled {
+            Sampled::CpuTime if total.samples == 0 => "no samples; 'ubdiag timeline' shows what it waits for".into(),
             Sampled::CpuTime => {
                 format!("{} of CPU time, in {} samples", self.amount(total.amount), count(total.samples))
             }
             Sampled::OffCpu => format!("{} blocked, in {} waits", self.amount(total.amount), count(total.samples)),
             Sampled::Event(name) => {
-                format!("{} {name}, in {} samples", self.amount(total.amount), count(total.samples))
+                format!("about {} {name}, in {} samples", self.amount(total.amount), count(total.samples))
             }
         };
         let whose = match (&profiles[..], profiles.iter().map(|profile| profile.origin.processes).sum::<u32>()) {

@@ -16,6 +16,7 @@ use crate::layout::event::{Call, Scale};
 use crate::layout::region::Region;
 use crate::layout::segment::Loss;
 use crate::layout::text::Name;
+use crate::sys::beacon::Beacon;
 use crate::sys::lock::Lock;
 use crate::sys::memory::MappedBox;
 use crate::sys::{clock, os};
@@ -42,6 +43,8 @@ pub(super) struct Process {
     current: Option<MappedBox<Link>>,
     /// Attachments that threads may still be writing.
     retired: Option<MappedBox<Link>>,
+    /// While no collector asks for its calls, with the pid that lit it.
+    beacon: Option<(u32, Beacon)>,
 }
 
 struct Link {
@@ -172,6 +175,7 @@ impl Process {
             scale: None,
             current: None,
             retired: None,
+            beacon: None,
         }
     }
 
@@ -239,8 +243,21 @@ impl Process {
             _ => self.retire(),
         }
         self.unmap_unused();
+        self.tend_beacon(self.current.is_none() && region == Some(Region::default()));
         // Last, so that other threads wait for the outcome and lose no call to it.
         CHECKED_IN_SECOND.store(second, Release);
+    }
+
+    fn tend_beacon(&mut self, is_wanted: bool) {
+        let pid = os::pid();
+        self.beacon = match self.beacon.take().filter(|(owner, _)| *owner == pid) {
+            Some((_, beacon)) if !is_wanted => {
+                beacon.put_out();
+                None
+            }
+            None if is_wanted => Beacon::light().map(|beacon| (pid, beacon)),
+            unchanged => unchanged,
+        };
     }
 
     fn obey(&mut self, settings: Settings, region: &Region, uid: u32) {
@@ -302,6 +319,7 @@ impl Process {
         if !may_unmap {
             std::mem::forget(inherited);
         }
+        self.beacon = None;
         thread::take_seatless_calls();
         ATTACH_TRIED_AT.store(0, Relaxed);
         GATE.store(0, Relaxed);

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod arena;
+pub mod beacon;
 pub mod clock;
 pub mod lock;
 pub mod memory;

@@ -11,7 +11,7 @@ const QUERY: &str =
 
 pub fn run() {
     if has_root() {
-        let host = Host::isolated("here", 0);
+        let host = Host::local("here");
         costs(&host);
         report_time(&host);
         agent(&host);
@@ -40,8 +40,11 @@ fn costs(host: &Host) {
 
 fn report_time(host: &Host) {
     let program = Process::spawn(host.command("/usr/bin/sqlite3").args([":memory:", QUERY]));
-    let ours = Process::attached(&mut host.ubdiag_command("profile --program sqlite3 -F 999 --json --duration 1h"));
-    host.shell("perf record -q -e cpu-clock -F 999 --call-graph dwarf -p $(pidof sqlite3) -- sleep 10").success();
+    let ours = Process::attached(
+        &mut host.ubdiag_command(&format!("profile --pid {} -F 999 --json --duration 1h", program.pid())),
+    );
+    host.shell(&format!("perf record -q -e cpu-clock -F 999 --call-graph dwarf -p {} -- sleep 10", program.pid()))
+        .success();
     let milliseconds = |work: Box<dyn FnOnce() + '_>| {
         let began = Instant::now();
         work();

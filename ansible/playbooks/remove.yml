@@ -1,0 +1,6 @@
+---
+- name: Remove ubdiag
+  hosts: ubdiag_coordinators:ubdiag_agents:ubdiag_operators
+  become: true
+  gather_facts: false
+  roles: [removal]

@@ -1,0 +1,65 @@
+---
+- name: Stop the agent, which sends its last calls
+  ansible.builtin.systemd:
+    name: ubdiag-agent
+    state: stopped
+  when: ubdiag_installed.stat.exists
+
+- name: Find the cluster
+  ansible.builtin.include_role: {name: common, tasks_from: find_admin}
+
+- name: Retire this host from the cluster
+  ansible.builtin.command:
+    cmd: "{{ ubdiag_cluster }} remove {{ item | quote }}"
+  delegate_to: "{{ ubdiag_admin_host or inventory_hostname }}"
+  vars:
+    # When all of them go, they stay members, so that the cluster comes back with its history.
+    leaves_others: "{{ 'ubdiag_coordinators' in group_names and groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all) }}"
+  loop: "{{ [inventory_hostname] * ('ubdiag_agents' in group_names) + [ubdiag_advertised] * leaves_others }}"
+  when: ubdiag_admin_host and ubdiag_installed.stat.exists
+  register: ubdiag_retired
+  changed_when: ubdiag_retired.rc == 0
+  failed_when: ubdiag_retired.rc != 0 and 'nobody named' not in ubdiag_retired.stderr
+  throttle: 1
+
+- name: Close the port
+  ansible.builtin.include_role: {name: common, tasks_from: firewall}
+  vars: {is_open: false}
+  when: "'ubdiag_coordinators' in group_names"
+
+- name: Find the kind of host
+  ansible.builtin.setup:
+    gather_subset: ["!all", "!min", pkg_mgr]
+
+- name: Remove the packages, which stops the daemons
+  ansible.builtin.package:
+    name: [ubdiag-static, ubdiag-devel, ubdiag]
+    state: absent
+    purge: "{{ true if ansible_facts.pkg_mgr == 'apt' else omit }}"
+
+- name: Find the segments
+  ansible.builtin.find:
+    paths: /dev/shm
+    patterns: ubdiag_shm_default*
+  register: ubdiag_segments
+
+- name: Delete what the packages leave
+  ansible.builtin.file:
+    path: "{{ item }}"
+    state: absent
+  vars:
+    keeps_history: "{{ 'ubdiag_coordinators' in group_names and not ubdiag_purge | bool }}"
+    leftovers:
+      - /etc/ubdiag
+      - /etc/apt/sources.list.d/ubdiag.list
+      - /usr/share/keyrings/ubdiag.asc
+      - /etc/yum.repos.d/ubdiag.repo
+      - /var/lib/ubdiag{{ '/agent' if keeps_history else '' }}
+    operator_files: ["~{{ ubdiag_operator_user }}/.config/ubdiag/cluster.toml"]
+  loop: "{{ leftovers + operator_files * ('ubdiag_operators' in group_names) + ubdiag_segments.files | map(attribute='path') | list }}"
+
+- name: Delete the coordinator's user
+  ansible.builtin.user:
+    name: ubdiag
+    state: absent
+  when: "'ubdiag_coordinators' not in group_names or ubdiag_purge | bool"

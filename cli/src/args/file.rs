@@ -1,0 +1,81 @@
+//! A daemon's `--config` file. Its keys are the long options, so each is defined and checked in one place.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use toml::{Table, Value};
+
+const MOST_BYTES: u64 = 1 << 20;
+/// These do something once, and would do it at every start.
+const NOT_SETTINGS: [&str; 5] = ["config", "recover", "new-admin", "duration", "help"];
+
+pub fn options(path: &Path, command: &clap::Command) -> Result<Vec<OsString>> {
+    let read = || {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than 1 MiB");
+        parse(&encoding_rs::UTF_8.decode(&bytes).0, command)
+    };
+    read().with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn parse(text: &str, command: &clap::Command) -> Result<Vec<OsString>> {
+    // The error's own text would quote the line, which may hold a token.
+    let line_of = |error: &toml::de::Error| error.span().map_or(1, |span| text[..span.start].split('\n').count());
+    let table: Table = text
+        .parse()
+        .map_err(|error| anyhow::anyhow!("line {}: {}", line_of(&error), toml::de::Error::message(&error)))?;
+    let known = Vec::from_iter(
+        command.get_arguments().filter_map(clap::Arg::get_long).filter(|long| !NOT_SETTINGS.contains(long)),
+    );
+    let mut words = Vec::new();
+    for (key, value) in table {
+        let option = key.replace('_', "-");
+        ensure!(known.contains(&&*option), "unknown key {key}; the keys are {}", known.join(", "));
+        let values = match value {
+            Value::Table(pairs) if option == "label" => pairs
+                .iter()
+                .map(|(name, value)| Ok(format!("{name}={}", plain(name, value)?)))
+                .collect::<Result<_>>()?,
+            value => vec![plain(&key, &value)?],
+        };
+        words.extend(values.into_iter().map(|value| format!("--{option}={value}").into()));
+    }
+    Ok(words)
+}
+
+fn plain(key: &str, value: &Value) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Integer(number) => Ok(number.to_string()),
+        _ => bail!("the value of {key} must be text in quotes, or a whole number"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn of_agent(text: &str) -> Result<Vec<OsString>, String> {
+        parse(text, crate::args::Command::command().find_subcommand("agent").unwrap())
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn keys_become_options() {
+        let words = of_agent("data_dir = '/d'\r\nspool-bytes = 4096\n[label]\nrack = 7\nzone = '--a b'").unwrap();
+        assert_eq!(words, ["--data-dir=/d", "--label=rack=7", "--label=zone=--a b", "--spool-bytes=4096"]);
+    }
+
+    #[test]
+    fn mistakes_are_named_and_a_token_is_not_repeated() {
+        assert!(of_agent("nmae = 'a'").unwrap_err().starts_with("unknown key nmae; the keys are data-dir, name"));
+        assert!(of_agent("[label]\nversion = 1.10").unwrap_err().contains("version must be text"));
+        let error = of_agent("\njoin = ubd1_secret").unwrap_err();
+        assert!(error.starts_with("line 2: ") && !error.contains("secret"), "{error}");
+    }
+}
