@@ -72,7 +72,15 @@ play $install --check
 [ -z "$(changed)" ]
 
 step "A program built on a node shows, and jobs work under the hardened unit"
-tar -c -C examples cpp-service | on 4 'tar -x -C /opt && cd /opt && cmake -S cpp-service -B built && make -C built' >/dev/null
+quick_start() { sed -n "/^## $1/,/^## /p" docs/quick-start.md | awk '/^```/ { inside = !inside; next } inside' | sed s/store-1/a4/; }
+tar -c -C examples cpp-service | on 4 tar -x -C /opt
+on 4 "cd /opt && $(quick_start 3)" >/dev/null
+on 4 "cd /opt; exec &>/dev/null </dev/null; $(quick_start 4)"
+quick_start 5 | on 1 bash -e >"$work/last.log"
+grep -q 'checksum_service .*Checksum$' "$work/last.log"
+on 4 pkill -x yes
+on 4 pidwait -x checksum_servic || true
+on 1 ubdiag cluster mark load
 on 4 "systemd-run -q -u load -p User=nobody sh -c 'until [ -e /opt/enough ]; do echo 5000000; sleep 0.02; done | /opt/built/checksum_service >/tmp/answers'"
 eventually holds 'cluster show' '.points | any(.point == "Checksum")'
 holds 'profile --node a4 --program checksum_service --duration 2s' '.stacks[0].stack | any(test("Checksum"))'
@@ -111,7 +119,7 @@ on 5 'rm -r /etc/systemd/system/ubdiag-agent.service.d && systemctl daemon-reloa
 play ansible/playbooks/upgrade.yml -e "ubdiag_package_dir=$work/0.6.1" --limit a5,a6,a7
 [ "$(installed 7)" = 0.6.1-1 ]
 calls=$(on 4 'touch /opt/enough; while systemctl -q is-active load; do sleep 0.1; done; wc -l </tmp/answers')
-eventually holds 'cluster show --last 2h --filter Service.Request' ".points[0].ticks == $calls"
+eventually holds 'cluster show --from load --filter Service.Request' ".points[0].ticks == $calls"
 echo "  all $calls calls are there"
 
 step "No token is in a log"
@@ -123,7 +131,7 @@ left() { for number in {1..7}; do on "$number" 'find /etc /usr /var/lib /var/cac
 play ansible/playbooks/remove.yml
 [ "$(left)" = '/var/lib/ubdiag /var/lib/ubdiag /var/lib/ubdiag' ] || { left && false; }
 play $install --limit c1,c2,c3
-holds 'cluster show --last 2h --filter Service.Request' ".points[0].ticks == $calls"
+holds 'cluster show --from load --filter Service.Request' ".points[0].ticks == $calls"
 ansible-galaxy collection install ./ansible </dev/null >"$work/last.log" 2>&1
 play ubdiag.cluster.remove -e ubdiag_purge=true
 [ -z "$(left)" ]

@@ -37,10 +37,10 @@
     state: absent
     purge: "{{ true if ansible_facts.pkg_mgr == 'apt' else omit }}"
 
-- name: Find the segments
+- name: Find the segments, and apt's copies of the packages
   ansible.builtin.find:
-    paths: /dev/shm
-    patterns: ubdiag_shm_default*
+    paths: "{{ ['/dev/shm'] + ['/var/cache/apt/archives'] * (ansible_facts.pkg_mgr == 'apt') }}"
+    patterns: [ubdiag_shm_default*, ubdiag*.deb]
   register: ubdiag_segments
 
 - name: Delete what the packages leave
