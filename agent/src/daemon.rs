@@ -155,7 +155,10 @@ async fn resume(
 ) -> Result<(Credentials, Option<Estimate>)> {
     let file = path.display();
     if let Some(name) = options.name.as_ref().filter(|&name| *name != stored.name) {
-        bail!("cannot speak as {name}: the certificate in {file} is for the name {}", stored.name);
+        bail!(
+            "cannot speak as {name}: the certificate in {file} is for the name {}; to rename the node, enrol it with an empty --data-dir",
+            stored.name
+        );
     }
     let Some(token) = token else { return Ok((stored, None)) };
     ensure!(

@@ -7,10 +7,13 @@
   serial: 1
   any_errors_fatal: true
   vars: {ubdiag_upgrade: true}
-  roles: [package, coordinator]
+  roles:
+    - package
+    - coordinator
+    - {role: agent, when: "'ubdiag_agents' in group_names"}
 
 - name: Upgrade the agents, one and then a batch at a time
-  hosts: ubdiag_agents
+  hosts: ubdiag_agents:!ubdiag_coordinators
   become: true
   gather_facts: false
   serial: [1, "{{ ubdiag_batch | default(1) }}"]

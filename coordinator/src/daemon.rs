@@ -4,7 +4,7 @@ mod chores;
 mod copy;
 mod recovery;
 
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,12 +49,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let _claim = files::claim_directory(directory)?;
     let listen = link::with_default_port(&options.listen);
     let socket = UdpSocket::bind(&listen).with_context(|| format!("cannot listen on {listen}"))?;
+    let advertised = options.advertise.as_deref().map(link::with_default_port);
+    let is_wildcard = |address: &String| address.parse().is_ok_and(|address: SocketAddr| address.ip().is_unspecified());
+    ensure!(
+        !advertised.as_ref().is_some_and(is_wildcard),
+        "others cannot dial a wildcard; advertise one of this host's addresses"
+    );
     if options.recover {
-        let address = options
-            .advertise
-            .as_deref()
-            .map(link::with_default_port)
-            .map_or_else(|| default_address(socket.local_addr()?), Ok)?;
+        let address = advertised.map_or_else(|| default_address(socket.local_addr()?), Ok)?;
         return recovery::prepare(directory, address).await;
     }
     tokio::pin!(stop);
@@ -130,7 +132,7 @@ async fn identify(options: &Options, socket: &UdpSocket) -> Result<(Arc<Identity
         || advertised.is_none() && port != Some(socket.local_addr()?.port())
     {
         bail!(
-            "the cluster knows this coordinator as {own}; listen there, or pass --advertise {own} if that leads here"
+            "the cluster knows this coordinator as {own}; listen there, or pass --advertise {own} if that leads here. To change it, remove the coordinator and join anew, or if it is the only one, use --recover"
         );
     }
     let clock = Arc::new(ClusterClock::new(chores::load_clock(directory)));

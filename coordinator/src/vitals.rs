@@ -16,7 +16,7 @@ use ubdiag_protocol::vitals::{
     Ceiling, HolderName, Levels, MOST_HOLDERS, MOST_PROCESSES, MOST_RULES, ProcessVitals, RuleStatus, Vitals,
 };
 
-const FILE: (&str, Format) = ("vitals", Format { magic: *b"ubdiagVT", version: 1 });
+const FILE: (&str, Format) = ("vitals", Format { magic: *b"ubdiagVT", version: 2 });
 const THINNING: u64 = 6;
 const KEPT_SECONDS: u64 = 30 * 86_400;
 /// Of each node's processes that have exited, the latest are kept: one of them may be the one that ran out of memory.
@@ -50,6 +50,7 @@ pub struct Track {
     pub pid: u32,
     life: u32,
     pub program: String,
+    pub build: Option<u64>,
     pub ceiling: Option<Ceiling>,
     pub has_exited: bool,
     /// Of the holders in the last sample.
@@ -154,10 +155,11 @@ impl Contents {
 }
 
 impl Track {
-    fn new(&ProcessVitals { pid, life, .. }: &ProcessVitals) -> Self {
+    fn new(&ProcessVitals { pid, life, build, .. }: &ProcessVitals) -> Self {
         Self {
             pid,
             life,
+            build,
             program: String::new(),
             ceiling: None,
             has_exited: false,

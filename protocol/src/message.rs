@@ -13,9 +13,10 @@ use crate::batch::{Batch, NameSet, Receipts};
 use crate::capture::{Fetch, Fetched, Nominations};
 use crate::clock::Reading;
 use crate::report::{
-    Check, CorrelationReport, GrowthQuery, GrowthReport, HistoryReport, JobId, Labels, NodeClock, NodeReport, Nodes,
-    NodesReport, Observed, ObservedNodes, PointQuery, PointsQuery, PointsReport, ProcessReport, RulesReport, Scope,
-    ShowReport, ShowRequest, StatusReport, Step, TailReport, TraceReport,
+    Check, CorrelationReport, DiagnosisQuery, DiffQuery, DiffReport, GrowthQuery, GrowthReport, HistoryReport, JobId,
+    Labels, NodeClock, NodeReport, Nodes, NodesReport, Observed, ObservedNodes, OutliersReport, PointQuery,
+    PointsQuery, PointsReport, ProcessReport, RulesReport, Scope, ShowReport, ShowRequest, StatusReport, Step,
+    TailReport, TraceReport, WhyReport,
 };
 use crate::trust::{Members, Role, Secret};
 use crate::vitals::{Rule, Vitals};
@@ -130,6 +131,9 @@ pub enum Request {
     RemoveRule {
         programs: String,
     },
+    Outliers(DiagnosisQuery),
+    Why(DiagnosisQuery),
+    Diff(Box<DiffQuery>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -167,6 +171,9 @@ pub enum Response {
     Growth(GrowthReport),
     Rules(RulesReport),
     Doctor(Vec<Check>),
+    Outliers(OutliersReport),
+    Why(WhyReport),
+    Diff(Box<DiffReport>),
 }
 
 /// A response, or why there is none.
@@ -183,6 +190,9 @@ impl Request {
             | Self::Correlate(_)
             | Self::Tail { .. }
             | Self::Growth(_)
+            | Self::Outliers(_)
+            | Self::Why(_)
+            | Self::Diff(_)
             | Self::Rules
             | Self::Trace { .. } => {
                 matches!(role, Role::Viewer | Role::Admin)

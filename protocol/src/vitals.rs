@@ -29,6 +29,8 @@ pub struct ProcessVitals {
     /// Tells apart the programs that have had this pid.
     pub life: u32,
     pub program: String,
+    /// The first 8 bytes of its executable's build id.
+    pub build: Option<u64>,
     pub levels: Levels,
     pub ceiling: Option<Ceiling>,
     /// They begin anew when the agent does.

@@ -92,10 +92,11 @@ holds 'doctor --node a4' '[.checks[] | select(.problem) | .ability | select(test
 on 4 systemctl stop churn
 
 step "An unreachable host stops no other, and a later run touches only that one"
+sed -i 's/rack=5/rack=55/' "$work/inventory"
 echo 'a7 ansible_host=10.77.0.7' >>"$work/inventory"
-on 5 systemctl stop ubdiag-agent
 fails play $install
 [ "$(changed)" = "a5 " ]
+holds 'cluster nodes' '.nodes[1].labels.rack == "55"'
 boot 7
 play $install
 [ "$(changed)" = "a7 " ]
@@ -128,6 +129,8 @@ fails grep ubd1_ "$work/all.log"
 
 step "Removal keeps only the history, which an install brings back, until it is purged"
 left() { for number in {1..7}; do on "$number" 'find /etc /usr /var/lib /var/cache /run /dev/shm /root -iname "*ubdiag*" -prune ! -path /root/.config/ubdiag; pgrep -x ubdiag; true'; done | xargs; }
+play ansible/playbooks/remove.yml --limit a7
+reporting 'a4 a5 a6'
 play ansible/playbooks/remove.yml
 [ "$(left)" = '/var/lib/ubdiag /var/lib/ubdiag /var/lib/ubdiag' ] || { left && false; }
 play $install --limit c1,c2,c3

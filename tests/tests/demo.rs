@@ -49,6 +49,7 @@ fn the_demo_finds_its_fault_and_leaves_nothing_behind() {
     let [blamed, related] = ["$ ubdiag cluster tail", "$ ubdiag cluster correlate"].map(first_of);
     assert!(blamed.contains("node-2") && blamed.contains("Store.Read") && related.contains("node-2"), "{printed}");
     assert!(printed.contains("Nodes: 3 of 3 reporting") && printed.contains("(network and queueing)"), "{printed}");
+    assert!(printed.contains("Store.Read of kv_store on node-2 takes"), "{printed}");
     assert_nothing_is_left(&host, &regions);
 
     let (killed, regions) = (demo(&host, "demo --duration 1m"), self::regions(&host));

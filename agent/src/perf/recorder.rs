@@ -154,7 +154,7 @@ impl<L: Listener> Recorder<L> {
             _ => None,
         });
         let stages = plan.stages.map(|region| {
-            containers::include(process.pid());
+            containers::include(&region, process.pid());
             StageRings::of_all_calls(region, (reach == Reach::One).then_some(pid))
         });
 
@@ -243,8 +243,7 @@ fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, is_
         "only the busiest {} of its {count} threads are followed; run as root, or raise ulimit -n",
         threads.len()
     );
-    let brief =
-        "threads and children that run for less than one sampling period are missed; run as root, or raise --frequency";
+    let brief = "threads and children that run for less than one sampling period are missed; run as root outside any container, or raise --frequency";
     Ok([(is_crowded, crowded), (is_clock, brief.into())]
         .into_iter()
         .filter_map(|(holds, note)| holds.then_some(note))

@@ -138,6 +138,7 @@ impl Collector {
     /// Dead segments that are to be removed stay held, so that nobody adopts them, until [`tidy`](Self::tidy).
     pub fn collect(&mut self) -> io::Result<Changes> {
         let listing = Listing::of(&self.region)?;
+        self.watched.retain(|name, _| !containers::is_past_account(name.uid));
         let (mut changes, mut failures) = (Changes::default(), self.discover(&listing));
         let mut ledger_bytes = HashMap::<u32, usize>::new();
         self.ledgers.0.iter().for_each(|((uid, _), ledger)| *ledger_bytes.entry(*uid).or_default() += ledger.bytes());

@@ -46,6 +46,11 @@ pub fn is_account(uid: u32) -> bool {
     uid >= FIRST_ACCOUNT && containers().contains_key(&uid)
 }
 
+/// Of a container that has ended, or has an agent of its own by now.
+pub fn is_past_account(uid: u32) -> bool {
+    uid >= FIRST_ACCOUNT && !is_account(uid)
+}
+
 /// Memory file systems have the major number 0, and a minor one of 20 bits.
 fn account_of(directory: &File) -> Option<u32> {
     let device =
@@ -63,8 +68,8 @@ fn shm_of(pid: u32) -> Option<(u32, File)> {
 }
 
 /// Makes the segments of this process's container part of the listings.
-pub fn include(pid: u32) {
-    let Some((account, directory)) = shm_of(pid) else { return };
+pub fn include(region: &Region, pid: u32) {
+    let Some((account, directory)) = shm_of(pid).filter(|(_, directory)| !has_agent(directory, region)) else { return };
     let mut containers = containers();
     if containers.len() < MOST_CONTAINERS {
         containers.entry(account).or_insert(Container {
@@ -84,8 +89,7 @@ pub fn resume(region: &Region) {
                 std::fs::symlink_metadata(inside(&directory, &region.agent_page()).as_str()).is_ok()
             })
         };
-        find::pids().into_iter().filter(has_page).for_each(include);
-        containers().retain(|_, container| !container.has_agent(region));
+        find::pids().into_iter().filter(has_page).for_each(|pid| include(region, pid));
     }
 }
 
@@ -100,12 +104,12 @@ pub fn update(region: &Region, page: &ControlPage, lock_holders: &HashMap<(u32, 
         let account = FIRST_ACCOUNT | minor;
         let is_in_its_shm = || shm_of(pid).is_some_and(|(its, _)| its == account);
         if Some(account) != own && !is_account(account) && is_in_its_shm() {
-            include(pid);
+            include(region, pid);
         }
     }
     let mut all_residents = None;
     containers().retain(|&account, container| {
-        if container.has_agent(region) {
+        if has_agent(&container.directory, region) {
             return false;
         }
         let resident =
@@ -134,12 +138,12 @@ fn inside(directory: &File, path: &Path) -> Path {
     Path::format(format_args!("{}{}", path_of(directory).display(), &path.as_str()[DIRECTORY.len()..]))
 }
 
-impl Container {
-    /// That one has the lock file there, running or not.
-    fn has_agent(&self, region: &Region) -> bool {
-        std::fs::symlink_metadata(inside(&self.directory, &region.agent_lock()).as_str()).is_ok()
-    }
+/// An agent in the container has its lock file there, running or not.
+fn has_agent(directory: &File, region: &Region) -> bool {
+    std::fs::symlink_metadata(inside(directory, &region.agent_lock()).as_str()).is_ok()
+}
 
+impl Container {
     fn publish(&self, region: &Region, page: &ControlPage) -> io::Result<()> {
         let (path, directory) = (inside(&self.directory, &region.agent_page()), self.directory.metadata()?);
         if ControlPage::read(&path) == Ok(Found::Page { page: *page, owner: directory.uid() }) {
@@ -166,7 +170,9 @@ impl Container {
 /// The containers' segments, each under its container's account.
 pub fn segments(region: &Region) -> Vec<SegmentName> {
     let mut found = Vec::new();
-    for (&account, container) in containers().iter_mut() {
+    let mut containers = containers();
+    containers.retain(|_, container| !has_agent(&container.directory, region));
+    for (&account, container) in containers.iter_mut() {
         container.inner_uids.clear();
         for entry in std::fs::read_dir(path_of(&container.directory)).into_iter().flatten().flatten().take(MOST_ENTRIES)
         {

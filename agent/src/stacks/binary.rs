@@ -53,6 +53,12 @@ fn build_id(elf: &Elf) -> String {
     hex(elf.build_id().ok().flatten().unwrap_or_default())
 }
 
+/// The first 8 bytes of its executable's.
+pub fn short_build_id(process: &Process) -> Option<u64> {
+    let bytes = Bytes::map(&File::open(process.path("exe")).ok()?).ok()?;
+    Some(u64::from_be_bytes(*Elf::parse(&*bytes).ok()?.build_id().ok()??.first_chunk()?))
+}
+
 impl Binary {
     fn new(path: &str, file: File, process: Option<&Process>) -> Option<Self> {
         let bytes = Bytes::map(&file).ok()?;

@@ -6,6 +6,6 @@ mod mapped;
 mod names;
 mod space;
 
-pub use binary::{Binaries, Binary, Elf, hex};
+pub use binary::{Binaries, Binary, Elf, hex, short_build_id};
 pub use names::Namer;
 pub use space::{AddressSpace, Cache, Place, Walk};

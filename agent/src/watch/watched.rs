@@ -24,6 +24,7 @@ pub struct Watched {
     /// It may be named by the SDK after it was found.
     program: String,
     life: u32,
+    build: Option<u64>,
     boards: usize,
     keys: Option<MemPoint>,
     heap: Option<Memstat>,
@@ -42,6 +43,7 @@ impl Watched {
             // So that a restarted agent goes on with the same history.
             life: foldhash::fast::FixedState::default()
                 .hash_one((process.stat::<u64>(22), program_names(process.pid()).pop())) as u32,
+            build: crate::stacks::short_build_id(&process),
             process: Arc::new(process),
             boards: 0,
             keys: None,
@@ -130,6 +132,7 @@ impl Watched {
         Some(ProcessVitals {
             pid: self.process.pid(),
             life: self.life,
+            build: self.build,
             program: self.program.clone(),
             levels,
             ceiling: cgroup::ceiling(&self.process, host),

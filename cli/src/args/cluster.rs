@@ -1,7 +1,9 @@
 //! The options of `ubdiag cluster`.
 
 use clap::{Args, Subcommand};
-use ubdiag_protocol::report::{Globs, GroupBy, Moment, PointQuery, PointsQuery, Scope};
+use ubdiag_protocol::report::{
+    DiagnosisQuery, DiffQuery, Globs, GroupBy, Moment, PointQuery, PointsQuery, Scope, Selection, Side,
+};
 use ubdiag_protocol::trust::Role;
 use ubdiag_protocol::vitals::Collector;
 
@@ -47,6 +49,20 @@ pub enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// What is wrong, where, since when, and what to run next
+    #[command(after_help = "Example: ubdiag cluster why Client.Get")]
+    Why {
+        /// Put first what bears on this Module.Point
+        point: Option<String>,
+        #[command(flatten)]
+        search: Search,
+    },
+    /// The nodes, targets and links that are slow or busy beside their peers
+    #[command(after_help = "Example: ubdiag cluster outliers --last 1h")]
+    Outliers(Search),
+    /// What has changed between two periods, labels or builds
+    #[command(after_help = "Example: ubdiag cluster diff --before a..b --after c..d --fail-above 10%")]
+    Diff(Diff),
     /// The calls that name a peer, by caller and peer
     #[command(after_help = "Example: ubdiag cluster links --filter Client.Transfer --sort p99")]
     Links {
@@ -274,6 +290,74 @@ pub struct About {
     nodes: NodeFilter,
     #[command(flatten)]
     pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Search {
+    /// Only programs that match one of these
+    #[arg(long, value_name = "GLOB,...")]
+    program: Option<Globs>,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    nodes: NodeFilter,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+impl Search {
+    pub fn query(&self, point: Option<String>) -> anyhow::Result<DiagnosisQuery> {
+        Ok(DiagnosisQuery {
+            scope: self.nodes.narrow(self.window.scope())?,
+            programs: self.program.clone().unwrap_or_default(),
+            point,
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// TIME..TIME, where each is a mark, an RFC 3339 time, '10m ago' or 'now'; or KEY=VALUE; or build:ID
+    #[arg(long, value_name = "SIDE", value_parser = values::side)]
+    before: values::Side,
+    /// The other side, in the same forms
+    #[arg(long, value_name = "SIDE", value_parser = values::side)]
+    after: values::Side,
+    /// Exit with 1 if a time or an error rate has surely risen, and by more than this, or if nothing can be compared
+    #[arg(long, value_name = "PERCENT", value_parser = values::rise)]
+    pub fail_above: Option<f64>,
+    /// Only points whose Module.Point matches one of these
+    #[arg(long, value_name = "GLOB,...")]
+    filter: Option<Globs>,
+    /// Only programs that match one of these
+    #[arg(long, value_name = "GLOB,...")]
+    program: Option<Globs>,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    nodes: NodeFilter,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+impl Diff {
+    pub fn query(&self) -> anyhow::Result<DiffQuery> {
+        let shared = self.nodes.narrow(self.window.scope())?;
+        let side = |typed: &values::Side| {
+            let mut side = Side { scope: shared.clone(), build: None };
+            match typed.clone() {
+                values::Side::Period(from, to) => (side.scope.from, side.scope.to) = (from, to),
+                values::Side::Label(key, value) => drop(side.scope.labels.insert(key, value)),
+                values::Side::Build(id) => side.build = Some(id),
+            }
+            side
+        };
+        let (names, programs) = (self.filter.clone().unwrap_or_default(), self.program.clone().unwrap_or_default());
+        Ok(DiffQuery {
+            sides: [&self.before, &self.after].map(side),
+            selection: Selection { names, programs, ..Selection::default() },
+        })
+    }
 }
 
 impl About {

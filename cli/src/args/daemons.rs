@@ -90,6 +90,9 @@ pub struct Loadgen {
 
 #[derive(Args)]
 pub struct Demo {
+    /// The fault to plant in one storage node
+    #[arg(long, default_value = "slow-read")]
+    pub fault: ubdiag_kvstore::Fault,
     /// Leave the cluster running, and print commands to try
     #[arg(long)]
     pub keep: bool,

@@ -16,7 +16,9 @@ pub fn options(path: &Path, command: &clap::Command) -> Result<Vec<OsString>> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than 1 MiB");
-        parse(&encoding_rs::UTF_8.decode(&bytes).0, command)
+        let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!has_errors, "it is not UTF-8; save it as that");
+        parse(&text, command)
     };
     read().with_context(|| format!("cannot use {}", path.display()))
 }
@@ -24,9 +26,9 @@ pub fn options(path: &Path, command: &clap::Command) -> Result<Vec<OsString>> {
 fn parse(text: &str, command: &clap::Command) -> Result<Vec<OsString>> {
     // The error's own text would quote the line, which may hold a token.
     let line_of = |error: &toml::de::Error| error.span().map_or(1, |span| text[..span.start].split('\n').count());
-    let table: Table = text
-        .parse()
-        .map_err(|error| anyhow::anyhow!("line {}: {}", line_of(&error), toml::de::Error::message(&error)))?;
+    let table: Table = text.parse().map_err(|error| {
+        anyhow::anyhow!("line {}: {} (text goes in quotes)", line_of(&error), toml::de::Error::message(&error))
+    })?;
     let known = Vec::from_iter(
         command.get_arguments().filter_map(clap::Arg::get_long).filter(|long| !NOT_SETTINGS.contains(long)),
     );
@@ -34,6 +36,14 @@ fn parse(text: &str, command: &clap::Command) -> Result<Vec<OsString>> {
     for (key, value) in table {
         let option = key.replace('_', "-");
         ensure!(known.contains(&&*option), "unknown key {key}; the keys are {}", known.join(", "));
+        let misplaced = value
+            .as_table()
+            .and_then(|pairs| pairs.keys().find(|name| *name != "name" && known.contains(&&*name.replace('_', "-"))));
+        ensure!(
+            misplaced.is_none(),
+            "{} stands under [{key}]; move it above that line",
+            misplaced.map_or("", String::as_str)
+        );
         let values = match value {
             Value::Table(pairs) if option == "label" => pairs
                 .iter()
@@ -75,6 +85,7 @@ mod tests {
     fn mistakes_are_named_and_a_token_is_not_repeated() {
         assert!(of_agent("nmae = 'a'").unwrap_err().starts_with("unknown key nmae; the keys are data-dir, name"));
         assert!(of_agent("[label]\nversion = 1.10").unwrap_err().contains("version must be text"));
+        assert!(of_agent("[label]\njoin = 'secret'").unwrap_err().starts_with("join stands under [label]"));
         let error = of_agent("\njoin = ubd1_secret").unwrap_err();
         assert!(error.starts_with("line 2: ") && !error.contains("secret"), "{error}");
     }

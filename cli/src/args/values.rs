@@ -107,6 +107,37 @@ pub fn moment(text: &str) -> Result<Moment, String> {
     }
 }
 
+#[derive(Clone)]
+pub enum Side {
+    Period(Moment, Moment),
+    Label(String, String),
+    Build(String),
+}
+
+pub fn side(text: &str) -> Result<Side, String> {
+    let id = text.trim().trim_start_matches("build:").to_ascii_lowercase();
+    if let Some((from, to)) = text.split_once("..") {
+        Ok(Side::Period(moment(from)?, moment(to)?))
+    } else if text.contains('=') {
+        label(text).map(|(key, value)| Side::Label(key, value))
+    } else if id.len() >= 6 && id.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        Ok(Side::Build(id.chars().take(16).collect()))
+    } else {
+        Err("expected TIME..TIME, KEY=VALUE, or build:ID with at least 6 hexadecimal digits".into())
+    }
+}
+
+pub fn rise(text: &str) -> Result<f64, &'static str> {
+    let percent = text
+        .trim()
+        .trim_end_matches('%')
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|percent| percent.is_finite() && *percent >= 0.0);
+    percent.map(|percent| percent / 100.0).ok_or("expected a percentage, such as 10%")
+}
+
 /// Decimal, hexadecimal after `0x` or with a letter in it, or a W3C traceparent or its trace id.
 pub fn request_id(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_ascii_lowercase();

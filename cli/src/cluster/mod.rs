@@ -67,6 +67,16 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
             let report = Report { by: Some(GroupBy::Link), window, nodes, rows, format };
             show(client, &report, &mut Output::new(&report.format)).await
         }
+        Command::Outliers(search) => Output::new(&search.format)
+            .emit(&ask!(client, Request::Outliers(search.query(None)?), Response::Outliers(found) => found)),
+        Command::Why { point, search } => Output::new(&search.format)
+            .emit(&ask!(client, Request::Why(search.query(point)?), Response::Why(found) => found)),
+        Command::Diff(options) => {
+            let report = ask!(client, Request::Diff(Box::new(options.query()?)), Response::Diff(found) => found);
+            // A reader that has left must not open the gate.
+            let emitted = Output::new(&options.format).emit(&*report);
+            options.fail_above.map_or(Ok(()), |most| render::diff::gate(&report, most)).and(emitted)
+        }
         Command::Correlate(about) => Output::new(&about.format)
             .emit(&ask!(client, Request::Correlate(about.query()?), Response::Correlation(found) => found)),
         Command::Tail { about, percentile } => Output::new(&about.format)

@@ -47,7 +47,10 @@ pub fn run(options: &Demo) -> Result<()> {
     stop::block_on(async {
         let interrupted = stop::on_signal()?;
         say("Starting a coordinator, three agents and a sharded key-value store on loopback.")?;
-        say(&format!("The storage node on {FAULTY_NODE} has a planted fault: one read in twenty takes 50 ms more."))?;
+        say(&format!(
+            "The storage node on {FAULTY_NODE} has a planted fault, {}, which strikes one call in twenty.",
+            options.fault
+        ))?;
         let (mut running, admin_file) = start(options)?;
         let tour = async {
             let end = Instant::now() + if options.keep { WARM_UP } else { options.duration.unwrap_or(WHOLE_RUN) };
@@ -68,7 +71,7 @@ pub fn run(options: &Demo) -> Result<()> {
 /// Also returns the path of the operator's file.
 fn start(options: &Demo) -> Result<(Running, String)> {
     let mut command = std::process::Command::new(std::env::current_exe()?);
-    command.args(["demo", "--supervise"]).args(options.keep.then_some("--keep"));
+    command.args(["demo", "--supervise", "--fault", &options.fault.to_string()]).args(options.keep.then_some("--keep"));
     command.args(
         options
             .duration
@@ -104,7 +107,7 @@ async fn tour(client: &mut Client, end: Instant) -> Result<()> {
         tokio::time::sleep_until(end).await;
         step(client, "What moves with the reads' latency:", "cluster correlate Client.Get").await?;
     }
-    Ok(())
+    step(client, "And in one command, which is told nothing:", "cluster why").await
 }
 
 async fn step(client: &mut Client, title: &str, words: &str) -> Result<()> {
@@ -119,6 +122,7 @@ fn suggest(admin_file: &str, supervisor: u32) -> Result<()> {
     let quote = |path: &str| shlex::try_quote(path).map(String::from);
     let (file, ubdiag) = (quote(admin_file)?, quote(&std::env::current_exe()?.to_string_lossy())?);
     let commands = [
+        "cluster why",
         "cluster watch --last 5s",
         "cluster history 'Store.*'",
         "cluster show --by process",

@@ -11,6 +11,7 @@ use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use tempfile::TempDir;
 use ubdiag::layout::region::DIRECTORY;
 use ubdiag_agent::perfpoint::Region;
+use ubdiag_kvstore::Fault;
 use ubdiag_protocol::message::{Request, Response};
 use ubdiag_protocol::trust::Role;
 
@@ -41,7 +42,7 @@ pub async fn run(options: &Demo) -> Result<()> {
         let directory = tempfile::Builder::new().prefix("ubdiag-demo-").tempdir()?;
         let mut cluster =
             Cluster { directory, prefix: format!("ubdiag_demo_{:08x}_", fastrand::u32(..)), children: Vec::new() };
-        cluster.start().await.map(|admin_file| (cluster, admin_file))
+        cluster.start(options.fault).await.map(|admin_file| (cluster, admin_file))
     };
     let (_cluster, admin_file) = start.await.inspect_err(|error| drop(render::say(&format!("{error:#}"))))?;
     render::print(&format!("{READY}{}\n", admin_file.display()))?;
@@ -52,7 +53,7 @@ pub async fn run(options: &Demo) -> Result<()> {
 }
 
 impl Cluster {
-    async fn start(&mut self) -> Result<PathBuf> {
+    async fn start(&mut self, fault: Fault) -> Result<PathBuf> {
         let admin_file = self.directory.path().join("coordinator/admin.toml");
         self.spawn("coordinator", None, &["coordinator", "--data-dir", "coordinator", "--listen", "127.0.0.1:0"])?;
         self.wait_for(&admin_file).await?;
@@ -71,11 +72,8 @@ impl Cluster {
         }
         let master = self.serve(NODES[0].0, &["kvstore", "master"])?;
         for (node, _) in NODES {
-            let fault = if node == FAULTY_NODE {
-                &["--fault=slow-read", "--fault-delay=50ms", "--fault-share=0.05"][..]
-            } else {
-                &[]
-            };
+            let planted = ["--fault", &fault.to_string(), "--fault-delay=50ms", "--fault-share=0.05"];
+            let fault = if node == FAULTY_NODE { &planted[..] } else { &[] };
             self.serve(node, &[&["kvstore", "store", "--master", &master, "--name", node], fault].concat())?;
         }
         for (node, _) in NODES {

@@ -3,16 +3,19 @@
 pub mod cluster;
 pub mod counters;
 mod csv;
+pub mod diff;
 pub mod doctor;
 pub mod history;
 pub mod memory;
 mod observed;
+mod outliers;
 pub mod points;
 pub mod profile;
 pub mod requests;
 mod table;
 pub mod timeline;
 pub mod units;
+mod why;
 
 use std::borrow::Cow;
 use std::io::{ErrorKind, IsTerminal, Write};

@@ -23,7 +23,7 @@ fn stage_name(series: &Series) -> String {
 }
 
 /// The keys that name a stage, and then those of `rest`.
-fn stage_json(node: Option<&str>, series: &Series, rest: Value) -> Value {
+pub fn stage_json(node: Option<&str>, series: &Series, rest: Value) -> Value {
     let peer = Some(&series.peer).filter(|peer| !peer.is_empty());
     let names = json!({ "node": node, "program": series.program, "module": series.module, "point": series.point, "peer": peer });
     [names, rest].into_iter().flat_map(|object| object.as_object().cloned().unwrap_or_default()).collect()

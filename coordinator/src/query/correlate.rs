@@ -1,13 +1,11 @@
 //! `cluster correlate`: reads each (node, point) pair's mean latency, step by step, for the analysis.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-
 use ubdiag_analysis::correlation::{self, Correlator, FEWEST_STEPS};
 use ubdiag_protocol::report::{CorrelationReport, PointQuery, Related, Series, Window};
 
+use super::grid::{self, Grid, add};
 use super::{Context, QueryError, coverage, find_point, parallel, plan};
-use crate::history::{Block, NodeInfo, ReadError, Sections, View};
+use crate::history::View;
 
 const MOST_STEPS: u64 = 400;
 const STEP_CHOICES: [u64; 7] = [1, 2, 10, 60, 600, 3600, 86_400];
@@ -16,51 +14,6 @@ const SAMPLED_POINTS: usize = 24;
 const SAMPLED_NODES: usize = 80;
 const MOST_FINDINGS: usize = 200;
 
-/// A block, the step that it lies in, and for each of its sources the number of the node.
-struct Placed {
-    block: Arc<Block>,
-    step: usize,
-    nodes: Vec<u32>,
-}
-
-type Parts<'a> = Vec<(&'a Placed, Sections)>;
-
-/// One point's calls and nanoseconds, by node and step.
-struct Grid {
-    steps: usize,
-    cells: Vec<[f32; 2]>,
-    has_calls: Vec<bool>,
-    buffer: Vec<u8>,
-}
-
-impl Grid {
-    fn new(nodes: usize, steps: usize) -> Self {
-        Self { steps, cells: vec![[0.0; 2]; nodes * steps], has_calls: vec![false; nodes], buffer: Vec::new() }
-    }
-
-    /// Calls `visit` with each node that has calls, and its cells.
-    fn read(&mut self, parts: &Parts, mut visit: impl FnMut(usize, &[[f32; 2]])) -> Result<(), ReadError> {
-        for (Placed { block, step, nodes }, sections) in parts {
-            let columns = block.columns(sections, &mut self.buffer)?;
-            let [sources, timed, total_ns, ..] = columns.columns;
-            for row in 0..columns.rows {
-                let node = *nodes.get(sources.get(row) as usize).ok_or_else(|| block.damaged())? as usize;
-                let cell = &mut self.cells[node * self.steps + step];
-                *cell =
-                    [cell[0] + timed.get(row) as i64 as f32, cell[1] + (total_ns.get(row) >> 1) as i64 as f32 * 2.0];
-                self.has_calls[node] = true;
-            }
-        }
-        for (node, cells) in
-            self.cells.chunks_mut(self.steps).enumerate().filter(|(node, _)| std::mem::take(&mut self.has_calls[*node]))
-        {
-            visit(node, cells);
-            cells.fill([0.0; 2]);
-        }
-        Ok(())
-    }
-}
-
 /// False if too few steps have calls.
 fn means(cells: &[[f32; 2]], out: &mut Vec<f32>) -> bool {
     out.clear();
@@ -68,36 +21,12 @@ fn means(cells: &[[f32; 2]], out: &mut Vec<f32>) -> bool {
     correlation::prepare(out)
 }
 
-fn add(sums: &mut [[f32; 2]], cells: &[[f32; 2]]) {
-    sums.iter_mut().zip(cells).for_each(|(sum, cell)| *sum = [sum[0] + cell[0], sum[1] + cell[1]]);
-}
-
 pub fn correlate(view: &View, context: &Context, query: &PointQuery) -> Result<CorrelationReport, QueryError> {
     let whole = plan(view, context, &query.scope)?;
     let step = STEP_CHOICES.into_iter().find(|step| whole.window.seconds() <= step * MOST_STEPS).unwrap_or(86_400);
     let steps = super::steps(view, whole.window, step);
-    let (mut nodes, mut numbers, mut by_address) =
-        (Vec::<Arc<NodeInfo>>::new(), HashMap::new(), foldhash::HashMap::default());
-    let mut placed = Vec::new();
-    for (step, block) in
-        steps.iter().enumerate().flat_map(|(step, plan)| plan.blocks.iter().map(move |block| (step, block)))
-    {
-        let number = |source: &crate::history::Source| {
-            let node = &block.index.nodes[source.node as usize].0;
-            *by_address
-                .entry(Arc::as_ptr(node))
-                .or_insert_with(|| *numbers.entry(&node.name).or_insert_with(|| super::push(&mut nodes, node.clone())))
-        };
-        placed.push(Placed { block: block.clone(), step, nodes: block.index.sources.iter().map(number).collect() });
-    }
-    let mut points = BTreeMap::<Series, Parts>::new();
-    for placed in &placed {
-        placed
-            .block
-            .directory()?
-            .into_iter()
-            .for_each(|(series, sections)| points.entry(series.without_peer()).or_default().push((placed, sections)));
-    }
+    let (nodes, placed) = grid::place(&steps);
+    let mut points = grid::by_series(&placed, Series::without_peer)?;
     let series = find_point(points.keys(), query)?;
     let (mut grid, mut target, mut latencies) =
         (Grid::new(nodes.len(), steps.len()), vec![[0.0; 2]; steps.len()], Vec::new());

@@ -3,11 +3,15 @@
 mod correlate;
 mod counters;
 mod coverage;
+mod diff;
+mod grid;
 mod growth;
 mod merge;
+mod outliers;
 mod parallel;
 pub(crate) mod peers;
 mod requests;
+mod why;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -19,8 +23,11 @@ use ubdiag_protocol::summary::Figures;
 pub use correlate::correlate;
 pub use counters::counters;
 pub use coverage::Member;
+pub use diff::diff;
 pub use growth::growth;
+pub use outliers::outliers;
 pub use requests::{tail, traces};
+pub use why::why;
 
 use self::peers::PeerNames;
 use crate::history::{Plan, ReadError, View};

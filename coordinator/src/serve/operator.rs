@@ -42,7 +42,11 @@ impl Coordinator {
             Request::Node { name, query } => self.node(&name, query).await,
             Request::OnNode { name, request } => {
                 self.node_row(&name)?;
-                let what = if matches!(request, NodeRequest::Show(_)) { "show" } else { "list processes" };
+                let what = match request {
+                    NodeRequest::Show(_) => "show",
+                    NodeRequest::Doctor => "doctor",
+                    _ => "list processes",
+                };
                 tracing::info!(target: "audit", "{}: {what} on {name:?}", caller.name);
                 self.ask_node(&name, &request, NODE_TIMEOUT).await
             }
@@ -63,6 +67,22 @@ impl Coordinator {
                 self.query(move |view, context| query::growth(view, context, &nodes, &query))
                     .await
                     .map(Response::Growth)
+            }
+            Request::Outliers(query) => {
+                self.query(move |view, context| query::outliers(view, context, &query)).await.map(Response::Outliers)
+            }
+            Request::Why(query) => {
+                let (nodes, rounds, held_since) =
+                    (self.vitals.nodes(), self.captures.rounds(), self.captures.held_since());
+                self.query(move |view, context| query::why(view, context, &nodes, (&rounds, held_since), &query))
+                    .await
+                    .map(Response::Why)
+            }
+            Request::Diff(query) => {
+                let nodes = self.vitals.nodes();
+                self.query(move |view, context| query::diff(view, context, &nodes, &query).map(Box::new))
+                    .await
+                    .map(Response::Diff)
             }
             Request::Rules => {
                 let coverage = self.query(|view, context| query::coverage(view, context, &Scope::last(10))).await?;

@@ -62,6 +62,9 @@ fn access(values: &Mutex<HashMap<u64, Vec<u8>>>, message: Message, plan: &Plan) 
     let mut values = values.lock().unwrap_or_else(PoisonError::into_inner);
     let (outcome, delays): (_, &[_]) = if message.kind == Kind::Put {
         stage.next(point!("Store", "Write", Level::KeyModule));
+        if plan.strikes(Fault::Leak) {
+            std::hint::black_box(message.body.repeat(16).leak());
+        }
         values.insert(message.key, message.body);
         (Ok(Vec::new()), &[Fault::SlowWrite])
     } else {

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod counters;
+mod diagnosis;
 mod doctor;
 mod growth;
 mod memory;
@@ -15,6 +16,7 @@ mod timeline;
 
 pub use cluster::*;
 pub use counters::*;
+pub use diagnosis::*;
 pub use doctor::*;
 pub use growth::*;
 pub use memory::*;

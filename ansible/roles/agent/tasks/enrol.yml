@@ -30,7 +30,7 @@
   ansible.builtin.command:
     cmd: "{{ ubdiag_cluster }} remove {{ inventory_hostname | quote }}"
   delegate_to: "{{ ubdiag_admin_host }}"
-  when: ubdiag_node and ubdiag_certificate.rc != 0
+  when: ubdiag_node | length > 0 and ubdiag_certificate.rc != 0
   changed_when: true
 
 - name: Get an agent's token
@@ -44,4 +44,4 @@
 
 - name: Start the agent
   ansible.builtin.include_role: {name: common, tasks_from: start}
-  vars: {daemon: agent, token: "{{ ubdiag_token.stdout | default('') }}", is_stale: "{{ ubdiag_settings.changed }}"}
+  vars: {daemon: agent, token: "{{ ubdiag_token.stdout | default('') }}"}

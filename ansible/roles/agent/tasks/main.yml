@@ -4,14 +4,13 @@
     src: agent.toml.j2
     dest: /etc/ubdiag/agent.toml
     mode: "0644"
-  register: ubdiag_settings
 
 - name: Find the cluster
   ansible.builtin.include_role: {name: common, tasks_from: find_admin}
 
 - name: Check that a coordinator answers
   ansible.builtin.assert:
-    that: ubdiag_admin_host or ansible_check_mode
+    that: ubdiag_admin_host | length > 0 or ansible_check_mode
     fail_msg: No host of the group ubdiag_coordinators answers 'ubdiag cluster status'
     quiet: true
 

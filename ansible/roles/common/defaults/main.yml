@@ -24,6 +24,8 @@ ubdiag_label_vars: [rack, zone, role]
 ubdiag_operator_user: "{{ ansible_user | default(lookup('ansible.builtin.env', 'USER'), true) | default('root', true) }}"
 ubdiag_operator_role: admin
 
+# Lets the first run make the cluster while some coordinators are out of reach.
+ubdiag_is_new: false
 ubdiag_token_ttl: 10m
 # How long a daemon may take to come up and report.
 ubdiag_patience_seconds: 60

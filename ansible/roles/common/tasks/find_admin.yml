@@ -14,7 +14,9 @@
 
 - name: Choose one that has answered
   vars:
-    answers: "{{ ubdiag_statuses.results | selectattr('rc', 'defined') | selectattr('rc', 'eq', 0) }}"
+    able: "{{ ubdiag_statuses.results | selectattr('rc', 'defined') | selectattr('rc', 'eq', 0) | list }}"
+    # One outside the play is not about to be stopped or removed.
+    answers: "{{ able | rejectattr('item', 'in', ansible_play_batch) | list + able }}"
   ansible.builtin.set_fact:
     ubdiag_admin_host: "{{ answers[0].item if answers else '' }}"
     ubdiag_status: "{{ answers[0].stdout | from_json if answers else {'coordinators': []} }}"

@@ -11,12 +11,41 @@
       no_log: true
       diff: false
 
+    # Also after a run that changed the file and then failed.
+    - name: See whether the daemon is older than its settings
+      ansible.builtin.stat:
+        path: "{{ item }}"
+        get_checksum: false
+      loop: ["/run/systemd/units/invocation:ubdiag-{{ daemon }}.service", "/etc/ubdiag/{{ daemon }}.toml"]
+      register: ubdiag_ages
+
+    - name: Restart it, the coordinators one at a time
+      ansible.builtin.systemd:
+        name: ubdiag-{{ daemon }}
+        state: restarted
+      vars:
+        started: "{{ ubdiag_ages.results[0].stat }}"
+      when: started.exists and (token | length > 0 or started.mtime < ubdiag_ages.results[1].stat.mtime)
+      throttle: "{{ 1 if daemon == 'coordinator' else 0 }}"
+
     - name: Enable and start ubdiag-{{ daemon }}
       ansible.builtin.systemd:
         name: ubdiag-{{ daemon }}
         enabled: true
-        state: "{{ 'restarted' if is_stale or token | length > 0 else 'started' }}"
+        state: started
       when: ubdiag_installed.stat.exists or not ansible_check_mode
+  rescue:
+    # Without its token, a new coordinator's next try would found a cluster of its own.
+    - name: Keep a daemon that has not joined from trying again
+      ansible.builtin.systemd:
+        name: ubdiag-{{ daemon }}
+        enabled: false
+        state: stopped
+      when: token | length > 0
+
+    - name: Give up on this host
+      ansible.builtin.fail:
+        msg: ubdiag-{{ daemon }} has not started. See 'journalctl -u ubdiag-{{ daemon }}' there
   always:
     - name: Delete the token
       ansible.builtin.file:

@@ -7,8 +7,10 @@
     founder: "{{ hostvars[ansible_play_hosts[0]].ubdiag_state }}"
     joiners: "{{ seen | reject('eq', founder) | map(attribute='results') | map('first') | selectattr('stat.exists') }}"
   ansible.builtin.assert:
-    that: seen | length * 2 > groups['ubdiag_coordinators'] | length and not members and not joiners
-    fail_msg: No coordinator answers. A new cluster is made only if most of the coordinators are in the play, and none has been in one
+    that: (seen | length == groups['ubdiag_coordinators'] | length or ubdiag_is_new | bool) and not members and not joiners
+    fail_msg: >-
+      No coordinator answers. A cluster is made only if none has been in one. If some are out of reach and there is no
+      cluster yet, pass -e ubdiag_is_new=true
     quiet: true
 
 - name: Found it on the first coordinator
@@ -16,7 +18,7 @@
   block:
     - name: Start the first coordinator
       ansible.builtin.include_role: {name: common, tasks_from: start}
-      vars: {daemon: coordinator, token: "", is_stale: false}
+      vars: {daemon: coordinator, token: ""}
 
     - name: Give root the first admin's file
       ansible.builtin.copy:

@@ -17,4 +17,4 @@
 
 - name: Start with the token
   ansible.builtin.include_role: {name: common, tasks_from: start}
-  vars: {daemon: coordinator, token: "{{ ubdiag_token.stdout }}", is_stale: true}
+  vars: {daemon: coordinator, token: "{{ ubdiag_token.stdout }}"}

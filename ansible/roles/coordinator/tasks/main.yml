@@ -4,7 +4,6 @@
     src: coordinator.toml.j2
     dest: /etc/ubdiag/coordinator.toml
     mode: "0644"
-  register: ubdiag_settings
 
 - name: Open the port
   ansible.builtin.include_role: {name: common, tasks_from: firewall}
@@ -19,7 +18,7 @@
 
 - name: Start a coordinator that has joined already
   ansible.builtin.include_role: {name: common, tasks_from: start}
-  vars: {daemon: coordinator, token: "", is_stale: "{{ ubdiag_settings.changed }}"}
+  vars: {daemon: coordinator, token: ""}
   when: ubdiag_state.results[0].stat.exists
 
 - name: Find the cluster

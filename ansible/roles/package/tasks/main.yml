@@ -2,8 +2,8 @@
 - name: Check where the packages come from
   ansible.builtin.assert:
     that:
-      - ubdiag_package_dir or ubdiag_repository_url
-      - ubdiag_package_dir or ubdiag_repository_key_url or ubdiag_repository_allow_unsigned | bool
+      - (ubdiag_package_dir ~ ubdiag_repository_url) | length > 0
+      - (ubdiag_package_dir ~ ubdiag_repository_key_url) | length > 0 or ubdiag_repository_allow_unsigned | bool
     fail_msg: Set ubdiag_package_dir, or ubdiag_repository_url with ubdiag_repository_key_url or ubdiag_repository_allow_unsigned
     quiet: true
 

@@ -19,7 +19,7 @@
     - name: Install with apt
       ansible.builtin.apt:
         name: "{{ ubdiag_packages }}"
-        state: "{{ 'latest' if ubdiag_upgrade | default(false) else 'present' }}"
+        state: "{{ 'latest' if ubdiag_upgrade | default(false) or not ubdiag_installed.stat.exists else 'present' }}"
         update_cache: true
       when: not (ansible_check_mode and ubdiag_source is changed)
 
@@ -38,6 +38,6 @@
     - name: Install with dnf
       ansible.builtin.dnf:
         name: "{{ ubdiag_packages }}"
-        state: "{{ 'latest' if ubdiag_upgrade | default(false) else 'present' }}"
+        state: "{{ 'latest' if ubdiag_upgrade | default(false) or not ubdiag_installed.stat.exists else 'present' }}"
         update_cache: true
       when: not (ansible_check_mode and ubdiag_source is changed)

@@ -8,15 +8,25 @@
 - name: Find the cluster
   ansible.builtin.include_role: {name: common, tasks_from: find_admin}
 
+- name: Read the names of this host's admin and operator
+  ansible.builtin.command:
+    argv: [sed, -n, 's/^name = "\(.*@.*\)"$/\1/p', "{{ ubdiag_admin_file }}", "~{{ ubdiag_operator_user }}/.config/ubdiag/cluster.toml"]
+  register: ubdiag_names
+  changed_when: false
+  failed_when: false
+  check_mode: false
+
 - name: Retire this host from the cluster
   ansible.builtin.command:
     cmd: "{{ ubdiag_cluster }} remove {{ item | quote }}"
   delegate_to: "{{ ubdiag_admin_host or inventory_hostname }}"
   vars:
     # When all of them go, they stay members, so that the cluster comes back with its history.
-    leaves_others: "{{ 'ubdiag_coordinators' in group_names and groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all) }}"
-  loop: "{{ [inventory_hostname] * ('ubdiag_agents' in group_names) + [ubdiag_advertised] * leaves_others }}"
-  when: ubdiag_admin_host and ubdiag_installed.stat.exists
+    leaves_others: "{{ groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all) }}"
+    member: "{{ [ubdiag_advertised] * ('ubdiag_coordinators' in group_names) }}"
+    operators: "{{ ubdiag_names.stdout_lines if 'ubdiag_coordinators' in group_names or 'ubdiag_operators' in group_names else [] }}"
+  loop: "{{ [inventory_hostname] * ('ubdiag_agents' in group_names) + (member + operators) * leaves_others }}"
+  when: ubdiag_admin_host | length > 0 and ubdiag_installed.stat.exists
   register: ubdiag_retired
   changed_when: ubdiag_retired.rc == 0
   failed_when: ubdiag_retired.rc != 0 and 'nobody named' not in ubdiag_retired.stderr

@@ -32,7 +32,7 @@ pub(super) fn stack(name: &HolderName) -> &[String] {
     if let HolderName::Site { stack, .. } = name { stack } else { &[] }
 }
 
-fn explain(row: &GrowthRow) -> Vec<String> {
+pub fn explain(row: &GrowthRow) -> Vec<String> {
     let line = |kind: &str, holder: &GrowingHolder| {
         format!(
             "  {kind} {} holds {}, and grows {}",

@@ -1,6 +1,6 @@
 //! Reports on memory, in UbDiag's layout on one host. What their rows have in common is here.
 
-mod growth;
+pub mod growth;
 mod heap;
 mod keys;
 mod measure;

@@ -78,7 +78,7 @@ pub fn queries() {
     let (_agent, _server, mut caller) = (cluster.add_agent(&node, ""), node.rpc(&[]), node.rpc(&[&node]));
     (0..31).for_each(|_| drop(caller.ask("run 10 30000 10 0")));
     println!("{NODES} nodes, while they report");
-    for words in ["correlate Module0.Point7", "tail Client.Get", "tail Client.Get --percentile 99"] {
+    for words in ["outliers", "why", "correlate Module0.Point7", "tail Client.Get", "tail Client.Get --percentile 99"] {
         at_most(
             &format!("cluster {words} --last 5m"),
             command_ms(5, cluster.command(&format!("cluster {words} --last 5m"))),

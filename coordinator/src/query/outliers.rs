@@ -1,0 +1,262 @@
+//! `cluster outliers`: gives the analysis each point's nodes, targets and links, and tells culprits from victims.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use ubdiag_analysis::outliers::{self, Cell, FEWEST_PEERS, Shift};
+use ubdiag_protocol::report::{DiagnosisQuery, Labels, Outlier, OutliersReport, Place, Series, Window};
+
+use super::grid::{self, Grid, Parts, add};
+use super::peers::PeerNames;
+use super::{Context, QueryError, STEP_CHOICES, coverage, parallel, plan};
+use crate::history::{NodeInfo, Plan, View};
+
+const MOST_OLDER_STEPS: u64 = 30;
+/// At least so many of the last seconds are steps of their own, so that a new fault shows at once.
+const RECENT_SECONDS: u64 = 15;
+/// Of the time of the program's largest point on a node. A stage that loses less is not worth a look.
+const LEAST_SHARE: f32 = 0.02;
+/// Of an outlier's excess, for another to account for it.
+const ACCOUNTS_FOR: f32 = 0.3;
+const MOST_OUTLIERS: usize = 1000;
+
+/// With what `why` needs besides.
+pub struct Survey {
+    pub report: OutliersReport,
+    pub points: Vec<Series>,
+    /// How many points each program has on a node, at the most.
+    pub points_of: HashMap<String, u32>,
+}
+
+struct Setting<'a> {
+    nodes: &'a [Arc<NodeInfo>],
+    /// By node, the number of its set of labels.
+    classes: Vec<usize>,
+    steps: &'a [Plan],
+    seconds: Vec<f32>,
+}
+
+#[derive(Default)]
+struct Judged {
+    outliers: Vec<Outlier>,
+    is_compared: bool,
+    ns_per_node: f32,
+    /// A calling node, and the peer.
+    calls: Vec<(usize, String)>,
+}
+
+type Rows = BTreeMap<usize, Vec<Cell>>;
+
+pub fn outliers(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<OutliersReport, QueryError> {
+    let mut report = survey(view, context, query)?.report;
+    // A change that all nodes share makes none an outlier.
+    report
+        .outliers
+        .retain(|outlier| outlier.peers > 0 && is_asked(outlier.place.node(), &outlier.series.program, context, query));
+    Ok(report)
+}
+
+/// Peers come from the whole cluster, so `--node` and `--label` only choose among the results.
+pub fn is_asked(node: Option<&str>, program: &str, context: &Context, query: &DiagnosisQuery) -> bool {
+    let labels =
+        |node| context.members.iter().find(|member| member.node.name == node).map(|member| &member.node.labels);
+    query.programs.matches(program)
+        && node.is_none_or(|node| query.scope.admits(node, labels(node).unwrap_or(&Labels::new())))
+}
+
+fn steps(view: &View, window: Window) -> Vec<Plan> {
+    let step = STEP_CHOICES.into_iter().find(|step| window.seconds() <= step * MOST_OLDER_STEPS).unwrap_or(86_400);
+    let recent = (window.to.saturating_sub(RECENT_SECONDS) / 10 * 10).max(window.from);
+    let mut steps = super::steps(view, Window { to: recent, ..window }, step);
+    let from = steps.last().map_or(recent, |last| last.window.to);
+    steps.extend(super::steps(view, Window { from, ..window }, 1));
+    steps
+}
+
+pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<Survey, QueryError> {
+    let whole = plan(view, context, &query.scope)?;
+    let (steps, names) = (steps(view, whole.window), PeerNames::new(&context.members));
+    let (nodes, placed) = grid::place(&steps);
+    let mut points = BTreeMap::<Series, BTreeMap<String, Parts>>::new();
+    for (series, parts) in
+        grid::by_series(&placed, |series| series)?.into_iter().filter(|(series, _)| *series != Series::other())
+    {
+        let peer = names.node_of(&series.peer).unwrap_or(&series.peer).to_owned();
+        points.entry(series.without_peer()).or_default().entry(peer).or_default().extend(parts);
+    }
+    let mut numbers = HashMap::new();
+    let classes = nodes.iter().map(|node| {
+        let next = numbers.len();
+        *numbers.entry(&node.labels).or_insert(next)
+    });
+    let seconds = steps.iter().map(|step| step.window.seconds() as f32).collect();
+    let (setting, points) =
+        (Setting { nodes: &nodes, classes: classes.collect(), steps: &steps, seconds }, Vec::from_iter(points));
+    let judged = parallel::flat_map(
+        &points,
+        points.len() * nodes.len() * steps.len(),
+        || Grid::new(nodes.len(), steps.len()),
+        |grid, (series, by_peer)| Ok(vec![(series, setting.judge(grid, series, by_peer)?)]),
+    )?;
+
+    let (mut largest, mut points_of, mut calls) = (HashMap::<&str, f32>::new(), HashMap::new(), HashSet::new());
+    for (series, judged) in &judged {
+        let most = largest.entry(&series.program).or_default();
+        *most = most.max(judged.ns_per_node / whole.window.seconds() as f32);
+        *points_of.entry(series.program.clone()).or_default() += 1;
+        calls.extend(judged.calls.iter().map(|(node, peer)| (&*nodes[*node].name, &*series.program, &**peer)));
+    }
+    let matters =
+        |outlier: &&Outlier| outlier.is_busy || outlier.excess() >= LEAST_SHARE * largest[&*outlier.series.program];
+    let mut outliers = Vec::from_iter(judged.iter().flat_map(|(_, judged)| &judged.outliers).filter(matters).cloned());
+    let mut coverage = coverage::of(view, &whole, context, &query.scope.on_all_nodes());
+    outliers.sort_by(|a, b| {
+        a.is_over.cmp(&b.is_over).then(b.excess().total_cmp(&a.excess())).then(a.series.cmp(&b.series))
+    });
+    coverage.notes.extend(
+        (outliers.len() > MOST_OUTLIERS)
+            .then(|| format!("only the largest {MOST_OUTLIERS} of {} outliers are used", outliers.len())),
+    );
+    outliers.truncate(MOST_OUTLIERS);
+    blame(&mut outliers, |node, program, peer| calls.contains(&(node, program, peer)));
+    let compared = judged.iter().filter(|(_, judged)| judged.is_compared).count() as u32;
+    let report = OutliersReport {
+        window: whole.window,
+        coverage,
+        outliers,
+        compared,
+        too_little: judged.len() as u32 - compared,
+    };
+    Ok(Survey { report, points: points.iter().map(|(series, _)| series.clone()).collect(), points_of })
+}
+
+impl Setting<'_> {
+    fn judge(&self, grid: &mut Grid, series: &Series, by_peer: &BTreeMap<String, Parts>) -> Result<Judged, QueryError> {
+        let (mut judged, mut by_node, mut targets) = (Judged::default(), Rows::new(), Vec::new());
+        for (peer, parts) in by_peer {
+            let mut callers = Rows::new();
+            grid.read(parts, |node, cells| drop(callers.insert(node, cells.to_vec())))?;
+            if !peer.is_empty() {
+                // A node's calls to itself cross no link, and so are like no others.
+                let remote = Rows::from_iter(
+                    callers
+                        .iter()
+                        .filter(|(node, _)| self.nodes[**node].name != *peer)
+                        .map(|(&node, cells)| (node, cells.clone())),
+                );
+                let link = |node: usize| Place::Link { from: self.nodes[node].name.clone(), to: peer.clone() };
+                judged.outliers.extend(
+                    self.among_nodes(series, &remote, link).into_iter().flatten().filter(|outlier| !outlier.is_busy),
+                );
+                judged.calls.extend(callers.keys().map(|&node| (node, peer.clone())));
+                targets.push((peer, self.as_most_see(&callers)));
+            }
+            for (node, cells) in callers {
+                by_node.entry(node).and_modify(|sums| add(sums, &cells)).or_insert(cells);
+            }
+        }
+        // A caller that is slow to most of its peers is at fault itself.
+        let from =
+            |outlier: &Outlier| if let Place::Link { from, .. } = &outlier.place { Some(from.clone()) } else { None };
+        let mut links = HashMap::<_, usize>::new();
+        judged.outliers.iter().for_each(|outlier| *links.entry(from(outlier)).or_default() += 1);
+        judged.outliers.retain(|outlier| 2 * links[&from(outlier)] <= targets.len().max(2) && targets.len() > 1);
+
+        let rows = Vec::from_iter(targets.iter().map(|(_, cells)| &cells[..]));
+        for (row, shift) in outliers::among_peers(&rows, &self.seconds).into_iter().flatten() {
+            judged.outliers.push(self.outlier(series, Place::Target(targets[row].0.clone()), shift, rows.len() - 1));
+        }
+        let of_nodes = self.among_nodes(series, &by_node, |node| Place::Node(self.nodes[node].name.clone()));
+        judged.is_compared = of_nodes.is_some();
+        judged.outliers.extend(of_nodes.into_iter().flatten());
+        let all = self.as_most_see(&by_node);
+        let only = by_node.keys().next().filter(|_| by_node.len() == 1);
+        let place = only.map_or(Place::Everywhere, |&node| Place::Node(self.nodes[node].name.clone()));
+        judged
+            .outliers
+            .extend(outliers::against_past(&all, &self.seconds).map(|shift| self.outlier(series, place, shift, 0)));
+        judged.ns_per_node = all.iter().map(|[_, ns]| ns).sum::<f32>() / by_node.len().max(1) as f32;
+        Ok(judged)
+    }
+
+    /// All their calls, at the median of their means.
+    fn as_most_see(&self, rows: &Rows) -> Vec<Cell> {
+        let step = |step: usize| {
+            let calls: f32 = rows.values().map(|cells| cells[step][0]).sum();
+            [calls, (calls * outliers::median(rows.values().map(|cells| cells[step][1] / cells[step][0]))).max(0.0)]
+        };
+        (0..self.steps.len()).map(step).collect()
+    }
+
+    /// Peers have the same labels. A node whose labels too few share is compared with all.
+    fn among_nodes(&self, series: &Series, rows: &Rows, place: impl Fn(usize) -> Place) -> Option<Vec<Outlier>> {
+        let mut classes = BTreeMap::<usize, Vec<usize>>::new();
+        rows.keys().for_each(|&node| classes.entry(self.classes[node]).or_default().push(node));
+        let (large, small): (Vec<_>, Vec<_>) = classes.into_values().partition(|nodes| nodes.len() >= FEWEST_PEERS);
+        let (rest, all) =
+            (HashSet::<usize>::from_iter(small.into_iter().flatten()), Vec::from_iter(rows.keys().copied()));
+        let compare = |nodes: &[usize], is_wanted: &dyn Fn(usize) -> bool| {
+            let found =
+                outliers::among_peers(&Vec::from_iter(nodes.iter().map(|node| &rows[node][..])), &self.seconds)?;
+            let wanted = found.into_iter().filter(|(row, _)| is_wanted(nodes[*row]));
+            Some(Vec::from_iter(
+                wanted.map(|(row, shift)| self.outlier(series, place(nodes[row]), shift, nodes.len() - 1)),
+            ))
+        };
+        let of_rest = (!rest.is_empty()).then(|| compare(&all, &|node| rest.contains(&node))).flatten();
+        large
+            .iter()
+            .filter_map(|nodes| compare(nodes, &|_| true))
+            .chain(of_rest)
+            .reduce(|all, more| [all, more].concat())
+    }
+
+    fn outlier(&self, series: &Series, place: Place, shift: Shift, peers: usize) -> Outlier {
+        let Shift { is_busy, steps, mean_ns, calls_per_second } = shift;
+        let when = self.steps[steps.start].window.hull(self.steps[steps.end - 1].window);
+        let is_over = steps.end + outliers::FEWEST_STEPS < self.steps.len();
+        Outlier {
+            place,
+            series: series.clone(),
+            is_busy,
+            when,
+            is_over,
+            mean_ns,
+            calls_per_second,
+            peers: peers as u32,
+            victim_of: None,
+        }
+    }
+}
+
+/// A delay shows in every stage around it and in every caller, with the same excess. The innermost stage is the
+/// shortest, so there it is the largest factor. Puts the culprits first, the costliest before the others.
+fn blame(outliers: &mut [Outlier], calls: impl Fn(&str, &str, &str) -> bool) {
+    let rank = |outlier: &Outlier| (outlier.is_busy, outlier.is_busy && !matches!(outlier.place, Place::Node(_)));
+    outliers.sort_by(|a, b| rank(a).cmp(&rank(b)).then(b.factor().total_cmp(&a.factor())));
+    let reaches = |culprit: &Outlier, victim: &Outlier| match (&victim.place, &culprit.place) {
+        (Place::Everywhere, _) => true,
+        (Place::Node(node), Place::Link { from, .. }) => node == from,
+        (Place::Link { from, to }, Place::Link { from: back_from, to: back_to }) => {
+            [from, to] == [back_from, back_to] || [to, from] == [back_from, back_to]
+        }
+        (Place::Link { from, .. }, Place::Node(node) | Place::Target(node)) if from == node => true,
+        (Place::Node(node), place) if place.node().is_some_and(|peer| calls(node, &victim.series.program, peer)) => {
+            true
+        }
+        (place, other) => place.node() == other.node(),
+    };
+    for at in 0..outliers.len() {
+        let (earlier, [victim, ..]) = outliers.split_at_mut(at) else { continue };
+        let accounts_for = |culprit: &&Outlier| match (culprit.is_busy, victim.is_busy) {
+            (false, false) => culprit.excess() >= ACCOUNTS_FOR * victim.excess() && reaches(culprit, victim),
+            (true, true) => culprit.place.node() == victim.place.node(),
+            _ => false,
+        };
+        let culprit = earlier.iter().filter(|other| other.when.overlaps(victim.when)).find(accounts_for);
+        victim.victim_of =
+            culprit.map(|culprit| culprit.victim_of.clone().unwrap_or((culprit.place.clone(), culprit.series.clone())));
+    }
+    let order = |outlier: &Outlier| (outlier.victim_of.is_some(), outlier.is_over, outlier.is_busy);
+    outliers.sort_by(|a, b| order(a).cmp(&order(b)).then(b.excess().total_cmp(&a.excess())));
+}
