@@ -205,7 +205,8 @@ fn a_bad_build_on_a_third_of_the_nodes() {
                 good.trim()
             ))
         };
-        assert!(diff("build:414141").stderr.contains("Store.Read p50"));
+        sleep_ms(4000);
+        assert!(diff("build:414141").stderr.contains("figures have risen by more than 100.0%"));
         diff("build:999999").fails_with("4141414141414141 (kv_store)");
     });
 }

@@ -96,8 +96,8 @@ fn headline(finding: &Finding) -> (&'static str, String, String) {
         (_, Some(outlier), own) => (outlier, own),
     };
     let (name, factor) = (outlier.series.name(), format!("{:.1} times", outlier.factor()));
-    // A stage that loses more time than its program runs is waiting.
-    let waits = if own.running.is_some_and(|cores| outlier.excess() / 1e9 > cores) { " --off-cpu" } else { "" };
+    // A stage that loses far more time than its program runs is waiting.
+    let waits = if own.running.is_some_and(|cores| outlier.excess() / 1e9 > 4.0 * cores) { " --off-cpu" } else { "" };
     let (profile, point) = (format!("profile {target} --point {}{waits} --duration 5s", word(&name)), word(&name));
     match (&finding.fault, &outlier.place) {
         (Fault::Build(build), _) => {

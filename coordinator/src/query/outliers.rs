@@ -14,8 +14,6 @@ use crate::history::{NodeInfo, Plan, View};
 const MOST_OLDER_STEPS: u64 = 30;
 /// At least so many of the last seconds are steps of their own, so that a new fault shows at once.
 const RECENT_SECONDS: u64 = 15;
-/// Of the time of the program's largest point on a node. A stage that loses less is not worth a look.
-const LEAST_SHARE: f32 = 0.02;
 /// Of an outlier's excess, for another to account for it.
 const ACCOUNTS_FOR: f32 = 0.3;
 const MOST_OUTLIERS: usize = 1000;
@@ -40,7 +38,6 @@ struct Setting<'a> {
 struct Judged {
     outliers: Vec<Outlier>,
     is_compared: bool,
-    ns_per_node: f32,
     /// A calling node, and the peer.
     calls: Vec<(usize, String)>,
 }
@@ -99,16 +96,14 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
         |grid, (series, by_peer)| Ok(vec![(series, setting.judge(grid, series, by_peer)?)]),
     )?;
 
-    let (mut largest, mut points_of, mut calls) = (HashMap::<&str, f32>::new(), HashMap::new(), HashSet::new());
+    let (mut points_of, mut calls) = (HashMap::new(), HashSet::new());
     for (series, judged) in &judged {
-        let most = largest.entry(&series.program).or_default();
-        *most = most.max(judged.ns_per_node / whole.window.seconds() as f32);
         *points_of.entry(series.program.clone()).or_default() += 1;
         calls.extend(judged.calls.iter().map(|(node, peer)| (&*nodes[*node].name, &*series.program, &**peer)));
     }
-    let matters =
-        |outlier: &&Outlier| outlier.is_busy || outlier.excess() >= LEAST_SHARE * largest[&*outlier.series.program];
-    let mut outliers = Vec::from_iter(judged.iter().flat_map(|(_, judged)| &judged.outliers).filter(matters).cloned());
+    let mut outliers = Vec::from_iter(
+        judged.iter().flat_map(|(_, judged)| &judged.outliers).filter(|outlier| matters(outlier)).cloned(),
+    );
     let mut coverage = coverage::of(view, &whole, context, &query.scope.on_all_nodes());
     outliers.sort_by(|a, b| {
         a.is_over.cmp(&b.is_over).then(b.excess().total_cmp(&a.excess())).then(a.series.cmp(&b.series))
@@ -128,6 +123,14 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
         too_little: judged.len() as u32 - compared,
     };
     Ok(Survey { report, points: points.iter().map(|(series, _)| series.clone()).collect(), points_of })
+}
+
+/// Caches alone make a stage of microseconds take twice as long on one node as on the next. So an outlier must lose a
+/// millisecond each second, or be far out and lose 10 µs each call.
+fn matters(outlier: &Outlier) -> bool {
+    outlier.is_busy
+        || outlier.excess() >= 1e6
+        || outlier.factor() >= 5.0 && outlier.mean_ns[0] - outlier.mean_ns[1] >= 1e4
 }
 
 impl Setting<'_> {
@@ -175,7 +178,6 @@ impl Setting<'_> {
         judged
             .outliers
             .extend(outliers::against_past(&all, &self.seconds).map(|shift| self.outlier(series, place, shift, 0)));
-        judged.ns_per_node = all.iter().map(|[_, ns]| ns).sum::<f32>() / by_node.len().max(1) as f32;
         Ok(judged)
     }
 
@@ -259,4 +261,34 @@ fn blame(outliers: &mut [Outlier], calls: impl Fn(&str, &str, &str) -> bool) {
     }
     let order = |outlier: &Outlier| (outlier.victim_of.is_some(), outlier.is_over, outlier.is_busy);
     outliers.sort_by(|a, b| order(a).cmp(&order(b)).then(b.excess().total_cmp(&a.excess())));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_200_nodes_the_busy_and_the_slow_one_stand_out_and_a_slower_labelled_class_does_not() {
+        let class = |node: usize| usize::from(node >= 190);
+        let nodes =
+            Vec::from_iter((0..200).map(|node| Arc::new(NodeInfo { name: node.to_string(), labels: Labels::new() })));
+        let steps =
+            Vec::from_iter((0..30).map(|from| Plan { window: Window { from, to: from + 1 }, blocks: Vec::new() }));
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut cell = |node: usize| {
+            let calls = if node == 5 { 3000.0 } else { 1000.0 } * (0.9 + 0.2 * random.f32());
+            [calls, calls * if node == 9 || class(node) == 1 { 3e4 } else { 1e4 } * (0.9 + 0.2 * random.f32())]
+        };
+        let rows = Rows::from_iter((0..200).map(|node| (node, steps.iter().map(|_| cell(node)).collect())));
+        let verdicts = |classes: Vec<usize>| {
+            let setting = Setting { nodes: &nodes, classes, steps: &steps, seconds: vec![1.0; 30] };
+            let found = setting.among_nodes(&Series::default(), &rows, |node| Place::Node(node.to_string())).unwrap();
+            Vec::from_iter(found.into_iter().filter(matters).map(|outlier| (outlier.place, outlier.is_busy)))
+        };
+        assert_eq!(
+            verdicts((0..200).map(class).collect()),
+            [(Place::Node("5".into()), true), (Place::Node("9".into()), false)]
+        );
+        assert_eq!(verdicts(vec![0; 200]).len(), 12);
+    }
 }

@@ -21,6 +21,7 @@ const RECENT_SECONDS: u64 = 7;
 const LEAST_WAIT: f32 = 0.1;
 /// Times as much as its peers.
 const UNLIKE: f32 = 4.0;
+const LONGEST_FAULT_NS: f32 = 5e4;
 const FEWEST_ERRORS: u64 = 30;
 const MOST_FINDINGS: usize = 20;
 const MOST_SYMPTOMS: usize = 50;
@@ -53,7 +54,18 @@ pub fn why(
         row.verdict == GrowthVerdict::UnlikePeers || row.seconds_to_limit().is_some_and(|seconds| seconds < 3600)
     }) {
         let (process, since) = (row.process.clone(), row.since);
-        findings.push(finding(Fault::Leak(Box::new(row)), Some(&process.node), &process.program, since, &loads));
+        let leak = finding(Fault::Leak(Box::new(row)), Some(&process.node), &process.program, since, &loads);
+        // New memory costs page faults, so it accounts for what those slow down.
+        let [own, peers] = leak.loads.map(|load| load.faults_per_second);
+        let is_faulting = own > peers.map(|rate| UNLIKE * rate);
+        let is_due_to_it = |other: &mut Finding| {
+            is_faulting
+                && is_lasting_latency(other)
+                && (&other.nodes, &other.program) == (&leak.nodes, &leak.program)
+                && cost(other) < own.unwrap_or(0.0) * LONGEST_FAULT_NS
+        };
+        let outliers = findings.extract_if(.., is_due_to_it).flat_map(|finding| finding.outliers).collect();
+        findings.push(Finding { outliers, ..leak });
     }
     for finding in &mut findings {
         let is_its = |outlier: &&Outlier| {
@@ -117,6 +129,11 @@ fn urgency(finding: &Finding) -> u8 {
         Some(_) => 0,
         None => 1,
     }
+}
+
+fn is_lasting_latency(finding: &Finding) -> bool {
+    finding.fault == Fault::Latency
+        && finding.outliers.first().is_some_and(|outlier| !outlier.is_over && !outlier.is_busy)
 }
 
 fn cost(finding: &Finding) -> f32 {
@@ -225,10 +242,8 @@ fn add_starvation(findings: &mut Vec<Finding>, loads: &Loads, nodes: &Nodes, rec
         }
     }
     for (node, (_, mut cause)) in starved {
-        let is_due_to_it = |other: &mut Finding| {
-            let is_lasting = other.outliers.first().is_some_and(|outlier| !outlier.is_over && !outlier.is_busy);
-            other.fault == Fault::Latency && is_lasting && other.nodes.iter().any(|other| other == node)
-        };
+        let is_due_to_it =
+            |other: &mut Finding| is_lasting_latency(other) && other.nodes.iter().any(|other| other == node);
         cause.outliers = findings.extract_if(.., is_due_to_it).flat_map(|finding| finding.outliers).collect();
         findings.push(cause);
     }
