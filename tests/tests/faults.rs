@@ -16,6 +16,7 @@ struct Store<'a> {
     /// The master's is the last.
     hosts: &'a [Host],
     servers: Vec<Process>,
+    clients: Vec<Process>,
     master: String,
 }
 
@@ -52,10 +53,10 @@ fn with_store(faulty: &[usize], options: &str, is_rebuilt: bool, test: impl FnOn
             &format!("client --master {master} --rate 200 --keys 60 --one-sided 0.3"),
         )
     };
-    let _clients = Vec::from_iter(hosts[..STORES].iter().map(client));
+    let clients = hosts[..STORES].iter().map(client).collect();
     sleep_ms(8000);
     faulty.iter().for_each(|&number| std::fs::write(hosts[number].path("switch"), "").unwrap());
-    test(&Store { cluster: &cluster, hosts: &hosts, servers, master: master.clone() });
+    test(&Store { cluster: &cluster, hosts: &hosts, servers, clients, master: master.clone() });
 }
 
 impl Store<'_> {
@@ -184,6 +185,16 @@ fn a_hot_shard() {
 fn a_node_that_fails_calls() {
     needs_root!();
     with_store(&[2], "--fault errors --fault-share 0.2", false, |store| drop(store.expect("errors", &["n2"], None)));
+}
+
+#[test]
+fn a_program_that_hangs() {
+    needs_root!();
+    with_store(&[], "", false, |store| {
+        store.cluster.run("why --node none").fails_with("no node matches");
+        store.clients[3].signal(rustix::process::Signal::STOP);
+        assert_eq!(store.expect("stopped", &["n3"], None)["program"], "kv_client");
+    });
 }
 
 #[test]

@@ -343,6 +343,11 @@ pub struct Diff {
 impl Diff {
     pub fn query(&self) -> anyhow::Result<DiffQuery> {
         let shared = self.nodes.narrow(self.window.scope())?;
+        for typed in [&self.before, &self.after] {
+            if let values::Side::Label(key, _) = typed {
+                anyhow::ensure!(!shared.labels.contains_key(key), "the label {key} is both a side and a --label");
+            }
+        }
         let side = |typed: &values::Side| {
             let mut side = Side { scope: shared.clone(), build: None };
             match typed.clone() {

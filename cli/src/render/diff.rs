@@ -1,6 +1,6 @@
 //! `cluster diff`
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Map, json};
 use ubdiag_protocol::report::{Change, DiffReport, DiffRow};
 
@@ -45,6 +45,26 @@ pub fn gate(report: &DiffReport, most: f64) -> Result<()> {
         100.0 * most,
         risen[..risen.len().min(3)].join(", ")
     );
+    // A figure that jumps within a side varies so much that no change is sure. That must not open the gate.
+    let is_in_doubt = |row: &&DiffRow| {
+        row.changes.is_some_and(|[avg, p50, ..]| {
+            [(avg, 1.0), (p50, 0.25)]
+                .into_iter()
+                .any(|(change, least)| change.interval.is_some() && change.relative() > most.max(least))
+        })
+    };
+    if let Some(row) = report.rows.iter().find(is_in_doubt) {
+        bail!(
+            "the gate fails: {} has risen far, though too unevenly to be sure; compare longer periods",
+            row.series.name()
+        );
+    }
+    let goes_on = |program: &String| report.rows.iter().any(|row| row.series.program == *program && row.calls[1] > 0);
+    if let Some(row) =
+        report.rows.iter().find(|row| row.calls[0] >= 1000 && row.calls[1] < 30 && goes_on(&row.series.program))
+    {
+        bail!("the gate fails: {} has hardly any calls afterwards; --filter leaves it out", row.series.name());
+    }
     Ok(())
 }
 
@@ -92,6 +112,9 @@ impl Report for DiffReport {
         }
         let rise = |row: &DiffRow| units::short_ns(row.changes.map_or(0, |changes| changes[2].rise() as u64));
         let summary = match self.tail_stage() {
+            _ if self.rows.is_empty() => {
+                Some("No point matches on either side; 'ubdiag cluster show' lists them.".into())
+            }
             _ if !is_compared(self) => {
                 Some(format!("There is {TOO_LITTLE}: a point needs 30 calls and 4 seconds on each side."))
             }
@@ -113,6 +136,19 @@ impl Report for DiffReport {
             None => None,
         };
         page.line("").table(table).lines(summary)
+    }
+
+    fn csv_table(&self) -> Option<Table> {
+        let texts = ["Program", "Point", "Figure", "Verdict"].map(|header| Column::text(header, 0));
+        let mut table = Table::new(
+            texts.into_iter().chain(["Before", "After", "From", "To"].map(|header| Column::number(header, 0))),
+        );
+        for (row, (figure, change)) in self.rows.iter().flat_map(|row| figures(row).map(move |figure| (row, figure))) {
+            let ends = change.interval.map_or(["N/A"; 2].map(String::from), |ends| ends.map(|end| format!("{end:.6}")));
+            let names = [row.series.program.clone(), row.series.name(), figure.into(), verdict(change).into()];
+            table.push(names.into_iter().chain(change.values.map(|value| value.to_string())).chain(ends));
+        }
+        Some(table)
     }
 
     fn json(&self) -> String {

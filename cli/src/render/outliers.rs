@@ -12,6 +12,8 @@ pub fn place_text(place: &Place) -> String {
         Place::Node(node) => node.clone(),
         Place::Target(peer) => format!("calls to {peer}"),
         Place::Link { from, to } => format!("{from} -> {to}"),
+        Place::Labelled(labels) if labels.is_empty() => "nodes without labels".into(),
+        Place::Labelled(labels) => format!("nodes with {labels}"),
         Place::Everywhere => "most nodes".into(),
     }
 }
@@ -25,6 +27,7 @@ pub fn outlier_json(outlier: &Outlier) -> Value {
         Place::Node(_) => ("node", None),
         Place::Target(_) => ("target", None),
         Place::Link { from, .. } => ("link", Some(from)),
+        Place::Labelled(_) => ("labelled", None),
         Place::Everywhere => ("everywhere", None),
     };
     let victim_of = outlier.victim_of.as_ref().map(|(place, series)| stage_json(place.node(), series, json!({})));
@@ -80,12 +83,9 @@ impl Report for OutliersReport {
                 .chain([Column::text("VictimOf", 0).flexible(1), Column::text("When", 0).flexible(2)]),
         );
         for outlier in &self.outliers {
-            let names = [
-                place_text(&outlier.place),
-                verdict(outlier).into(),
-                outlier.series.program.clone(),
-                outlier.series.name(),
-            ];
+            let verdict = if outlier.victim_of.is_some() && !outlier.is_busy { "victim" } else { verdict(outlier) };
+            let names =
+                [place_text(&outlier.place), verdict.into(), outlier.series.program.clone(), outlier.series.name()];
             let culprit = outlier
                 .victim_of
                 .as_ref()
@@ -98,6 +98,32 @@ impl Report for OutliersReport {
             table.push_numbered(names.into_iter().chain(means).chain(rates).chain([culprit, when]));
         }
         page.line("").table(table)
+    }
+
+    fn csv_table(&self) -> Option<Table> {
+        let keys = [
+            "node",
+            "kind",
+            "caller",
+            "verdict",
+            "program",
+            "module",
+            "point",
+            "avg_ns",
+            "usual_avg_ns",
+            "calls_per_second",
+            "usual_calls_per_second",
+            "since_ns",
+            "until_ns",
+        ];
+        let mut table = Table::new(keys.into_iter().chain(["victim_of"]).map(|key| Column::text(key, 0)));
+        let cell = |value: &Value| {
+            value.as_str().map_or_else(|| if value.is_null() { String::new() } else { value.to_string() }, String::from)
+        };
+        for row in self.outliers.iter().map(outlier_json) {
+            table.push(keys.map(|key| cell(&row[key])).into_iter().chain([cell(&row["victim_of"]["node"])]));
+        }
+        Some(table)
     }
 
     fn json(&self) -> String {

@@ -70,6 +70,12 @@ fn headline(finding: &Finding) -> (&'static str, String, String) {
                 next,
             );
         }
+        (Fault::Stopped, ..) => {
+            let what = format!(
+                "{program} on {nodes} has stopped making calls, while its peers go on: it has hung or exited, or has no load"
+            );
+            return ("stopped", what, format!("timeline {target} --duration 5s"));
+        }
         (Fault::Leak(row), ..) => {
             let limit = row
                 .seconds_to_limit()
@@ -83,12 +89,12 @@ fn headline(finding: &Finding) -> (&'static str, String, String) {
         }
         (Fault::Errors { series, shares }, ..) => {
             let what = format!(
-                "{} of {program} on {nodes} fails {:.1}% of its calls, against {:.1}% on its peers",
+                "{} of {program} on {nodes} fails {:.1}% of its calls, against the usual {:.1}%",
                 series.name(),
                 100.0 * shares[0],
                 100.0 * shares[1]
             );
-            return ("errors", what, format!("cluster history {} --by node", word(&series.name())));
+            return ("errors", what, format!("cluster show --by node --sort bad --filter {}", word(&series.name())));
         }
         (_, None, _) => {
             return ("unknown", format!("{program} on {nodes} is unlike its peers"), "cluster outliers".into());
@@ -126,9 +132,9 @@ fn headline(finding: &Finding) -> (&'static str, String, String) {
             format!("The link from {from} to {to} is slow: {name} takes {factor} as long"),
             format!("cluster links --filter {point} --node {}", word(from)),
         ),
-        (_, Place::Everywhere) => (
+        (_, Place::Labelled(_) | Place::Everywhere) => (
             "slow_everywhere",
-            format!("{name} of {program} has come to take {factor} as long on most nodes"),
+            format!("{name} of {program} has come to take {factor} as long on {}", place_text(&outlier.place)),
             format!("cluster tail {point}"),
         ),
     }
@@ -137,7 +143,7 @@ fn headline(finding: &Finding) -> (&'static str, String, String) {
 fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
     let ((cause, what, next), first) = (headline(finding), finding.outliers.first());
     let when = when_text(basis, finding.since, first.filter(|outlier| outlier.is_over).map(|outlier| outlier.when.to));
-    let when = if matches!(finding.fault, Fault::Errors { .. }) { "over the window".into() } else { when };
+    let when = if matches!(finding.fault, Fault::Errors { .. }) { format!("counted {when}") } else { when };
     let mut told = Told {
         cause,
         what,

@@ -22,6 +22,9 @@ const MOST_OUTLIERS: usize = 1000;
 pub struct Survey {
     pub report: OutliersReport,
     pub points: Vec<Series>,
+    /// Programs whose calls have ceased on a node while they go on elsewhere: the node, the program, and when.
+    pub stopped: Vec<(String, String, u64)>,
+    pub is_cut: bool,
     /// How many points each program has on a node, at the most.
     pub points_of: HashMap<String, u32>,
 }
@@ -40,6 +43,8 @@ struct Judged {
     is_compared: bool,
     /// A calling node, and the peer.
     calls: Vec<(usize, String)>,
+    /// For each node, the step at which its steady calls ended, or whether it has recent ones.
+    ends: Vec<(usize, Result<usize, bool>)>,
 }
 
 type Rows = BTreeMap<usize, Vec<Cell>>;
@@ -81,6 +86,13 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
         let peer = names.node_of(&series.peer).unwrap_or(&series.peer).to_owned();
         points.entry(series.without_peer()).or_default().entry(peer).or_default().extend(parts);
     }
+    if !context.members.iter().any(|member| query.scope.admits(&member.node.name, &member.node.labels)) {
+        return Err(QueryError::Refused("no node matches; 'ubdiag cluster nodes' lists them".into()));
+    } else if !query.programs.is_empty() && !points.keys().any(|series| query.programs.matches(&series.program)) {
+        return Err(QueryError::Refused(
+            "no such program has calls in this window; 'ubdiag cluster show' lists them".into(),
+        ));
+    }
     let mut numbers = HashMap::new();
     let classes = nodes.iter().map(|node| {
         let next = numbers.len();
@@ -112,17 +124,33 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
         (outliers.len() > MOST_OUTLIERS)
             .then(|| format!("only the largest {MOST_OUTLIERS} of {} outliers are used", outliers.len())),
     );
+    let is_cut = outliers.len() > MOST_OUTLIERS;
     outliers.truncate(MOST_OUTLIERS);
     blame(&mut outliers, |node, program, peer| calls.contains(&(node, program, peer)));
-    let compared = judged.iter().filter(|(_, judged)| judged.is_compared).count() as u32;
-    let report = OutliersReport {
-        window: whole.window,
-        coverage,
-        outliers,
-        compared,
-        too_little: judged.len() as u32 - compared,
+    let mut ends = BTreeMap::<(&str, usize), (Option<usize>, bool)>::new();
+    for (series, (node, end)) in
+        judged.iter().flat_map(|(series, judged)| judged.ends.iter().map(move |end| (series, end)))
+    {
+        let (last, is_active) = ends.entry((&series.program, *node)).or_default();
+        (*last, *is_active) = ((*last).max(end.ok()), *is_active || *end == Err(true));
+    }
+    let going_on = HashSet::<&str>::from_iter(
+        ends.iter().filter(|(_, (_, is_active))| *is_active).map(|((program, _), _)| *program),
+    );
+    let stopped = ends.iter().filter_map(|(&(program, node), &(last, is_active))| {
+        let name = &nodes[node].name;
+        let step = last.filter(|_| !is_active && going_on.contains(program) && !coverage.missing.contains(name))?;
+        Some((name.clone(), program.to_owned(), steps[step].window.from))
+    });
+    let stopped = stopped.collect();
+    let is_wanted = |series: &Series| {
+        query.programs.matches(&series.program) && query.point.as_ref().is_none_or(|point| series.name() == *point)
     };
-    Ok(Survey { report, points: points.iter().map(|(series, _)| series.clone()).collect(), points_of })
+    let (compared, too_little): (Vec<_>, Vec<_>) =
+        judged.iter().filter(|(series, _)| is_wanted(series)).partition(|(_, judged)| judged.is_compared);
+    let (compared, too_little) = (compared.len() as u32, too_little.len() as u32);
+    let report = OutliersReport { window: whole.window, coverage, outliers, compared, too_little };
+    Ok(Survey { report, points: points.iter().map(|(series, _)| series.clone()).collect(), stopped, is_cut, points_of })
 }
 
 /// Caches alone make a stage of microseconds take twice as long on one node as on the next. So an outlier must lose a
@@ -152,7 +180,9 @@ impl Setting<'_> {
                     self.among_nodes(series, &remote, link).into_iter().flatten().filter(|outlier| !outlier.is_busy),
                 );
                 judged.calls.extend(callers.keys().map(|&node| (node, peer.clone())));
-                targets.push((peer, self.as_most_see(&callers)));
+                let mut sums = vec![[0.0; 2]; self.steps.len()];
+                callers.values().for_each(|cells| add(&mut sums, cells));
+                targets.push((peer, sums));
             }
             for (node, cells) in callers {
                 by_node.entry(node).and_modify(|sums| add(sums, &cells)).or_insert(cells);
@@ -172,12 +202,34 @@ impl Setting<'_> {
         let of_nodes = self.among_nodes(series, &by_node, |node| Place::Node(self.nodes[node].name.clone()));
         judged.is_compared = of_nodes.is_some();
         judged.outliers.extend(of_nodes.into_iter().flatten());
+        let is_active = |cells: &[Cell]| cells.iter().rev().take(outliers::FEWEST_STEPS).any(|[calls, _]| *calls > 0.0);
+        judged.ends.extend(
+            by_node.iter().map(|(&node, cells)| (node, outliers::stop(cells, &self.seconds).ok_or(is_active(cells)))),
+        );
+        // Nodes that are compared only with each other may all have slowed.
+        let mut classes = BTreeMap::<usize, Rows>::new();
+        by_node.iter().for_each(|(&node, cells)| {
+            drop(classes.entry(self.classes[node]).or_default().insert(node, cells.clone()))
+        });
+        for rows in classes.values().filter(|rows| (FEWEST_PEERS..by_node.len()).contains(&rows.len())) {
+            let labels = rows
+                .keys()
+                .take(1)
+                .flat_map(|&node| &self.nodes[node].labels)
+                .map(|(key, value)| format!("{key}={value}"));
+            let place = Place::Labelled(Vec::from_iter(labels).join(","));
+            judged.outliers.extend(
+                outliers::against_past(&self.as_most_see(rows), &self.seconds)
+                    .map(|shift| self.outlier(series, place, shift, 0)),
+            );
+        }
         let all = self.as_most_see(&by_node);
         let only = by_node.keys().next().filter(|_| by_node.len() == 1);
         let place = only.map_or(Place::Everywhere, |&node| Place::Node(self.nodes[node].name.clone()));
-        judged
-            .outliers
-            .extend(outliers::against_past(&all, &self.seconds).map(|shift| self.outlier(series, place, shift, 0)));
+        if let Some(shift) = outliers::against_past(&all, &self.seconds) {
+            judged.outliers.retain(|outlier| !matches!(outlier.place, Place::Labelled(_)));
+            judged.outliers.push(self.outlier(series, place, shift, 0));
+        }
         Ok(judged)
     }
 
@@ -237,8 +289,9 @@ fn blame(outliers: &mut [Outlier], calls: impl Fn(&str, &str, &str) -> bool) {
     let rank = |outlier: &Outlier| (outlier.is_busy, outlier.is_busy && !matches!(outlier.place, Place::Node(_)));
     outliers.sort_by(|a, b| rank(a).cmp(&rank(b)).then(b.factor().total_cmp(&a.factor())));
     let reaches = |culprit: &Outlier, victim: &Outlier| match (&victim.place, &culprit.place) {
-        (Place::Everywhere, _) => true,
+        (Place::Everywhere | Place::Labelled(_), _) => true,
         (Place::Node(node), Place::Link { from, .. }) => node == from,
+        (Place::Target(peer), Place::Link { from, to }) => peer == from || peer == to,
         (Place::Link { from, to }, Place::Link { from: back_from, to: back_to }) => {
             [from, to] == [back_from, back_to] || [to, from] == [back_from, back_to]
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ubdiag_analysis::outliers::median;
 use ubdiag_protocol::report::{
-    Cause, Counters, DiagnosisQuery, Fault, Finding, Group, GroupBy, GrowthQuery, GrowthVerdict, Level, Load, Outlier,
-    Place, PointQuery, PointRow, PointsQuery, Scope, Series, WhyReport, Window,
+    Cause, Counters, DiagnosisQuery, Fault, Finding, Globs, Group, GroupBy, GrowthQuery, GrowthVerdict, Level, Load,
+    Outlier, Place, PointQuery, PointRow, PointsQuery, Scope, Selection, Series, WhyReport, Window,
 };
 
 use super::outliers::{Survey, is_asked, survey};
@@ -24,6 +24,8 @@ const UNLIKE: f32 = 4.0;
 const LONGEST_FAULT_NS: f32 = 5e4;
 const FEWEST_ERRORS: u64 = 30;
 const MOST_FINDINGS: usize = 20;
+/// Enough for a median.
+const MOST_PEERS: usize = 100;
 const MOST_SYMPTOMS: usize = 50;
 
 type Nodes = BTreeMap<String, Arc<Node>>;
@@ -38,7 +40,7 @@ pub fn why(
     (rounds, held_since): (&[Arc<Round>], u64),
     query: &DiagnosisQuery,
 ) -> Result<WhyReport, QueryError> {
-    let Survey { report: mut basis, points, points_of } = survey(view, context, query)?;
+    let Survey { report: mut basis, points, stopped, is_cut, points_of } = survey(view, context, query)?;
     let (scope, programs) = (query.scope.on_all_nodes(), query.programs.clone());
     let end = basis.window.to;
     let recent =
@@ -46,7 +48,10 @@ pub fn why(
     let loads = Loads::of(nodes, recent);
     let mut findings = of_outliers(std::mem::take(&mut basis.outliers), &loads);
     add_starvation(&mut findings, &loads, nodes, recent);
-    merge_builds(&mut findings, nodes, recent);
+    merge_builds(&mut findings, nodes, recent, is_cut);
+    findings.extend(
+        stopped.iter().map(|(node, program, since)| finding(Fault::Stopped, Some(node), program, *since, &loads)),
+    );
     findings.extend(of_errors(view, basis.window, &loads)?);
     let growth =
         super::growth(view, context, nodes, &GrowthQuery { scope: scope.clone(), programs: Default::default() })?;
@@ -96,13 +101,18 @@ pub fn why(
                     .iter()
                     .find(|row| is_its(&row.node) && row.series.program == finding.program)
                     .map(|row| row.correlation);
+                // That time is booked to the callers, wherever they are.
+                let is_seen_by_callers = finding
+                    .outliers
+                    .first()
+                    .is_some_and(|outlier| matches!(outlier.place, Place::Target(_) | Place::Link { .. }));
                 let own = tail.iter().filter(|row| match &row.cause {
                     Cause::Stage { node, series } => is_its(node) && series.program == finding.program,
                     Cause::Network { node } => is_its(node),
                     Cause::Unattributed => false,
                 });
-                finding.tail_share =
-                    (whole_tail > 0).then(|| own.map(|row| row.tail_ns).sum::<u64>() as f32 / whole_tail as f32);
+                finding.tail_share = (whole_tail > 0 && !is_seen_by_callers)
+                    .then(|| own.map(|row| row.tail_ns).sum::<u64>() as f32 / whole_tail as f32);
             }
         }
         let bears_on_it = |finding: &Finding| {
@@ -178,39 +188,53 @@ fn of_outliers(outliers: Vec<Outlier>, loads: &Loads) -> Vec<Finding> {
     findings
 }
 
-/// The points that fail far more often on a node than on the others, over the whole window.
+/// The points that fail far more often on a node than on its peers, or in the last seconds than before.
 fn of_errors(view: &View, window: Window, loads: &Loads) -> Result<Vec<Finding>, QueryError> {
-    let (blocks, mut query) = (
-        view.catalog.plan(window).blocks,
-        PointsQuery { scope: Scope::last(0), selection: Default::default(), by: GroupBy::Nothing },
-    );
-    let totals = merge::rows(&blocks, &None, &query, merge::Wanted::Figures)?
-        .into_iter()
-        .map(|merged| (merged.row.series, merged.row.figures));
-    let failing = BTreeMap::from_iter(totals.filter(|(_, figures)| figures.bad >= FEWEST_ERRORS));
+    let rows = |window, names: &Globs, by| {
+        let query = PointsQuery {
+            scope: Scope::last(0),
+            selection: Selection { names: names.clone(), ..Selection::default() },
+            by,
+        };
+        merge::rows(&view.catalog.plan(window).blocks, &None, &query, merge::Wanted::Figures)
+            .map(|rows| Vec::from_iter(rows.into_iter().map(|merged| merged.row)))
+    };
+    let (all, share) = (rows(window, &Globs::default(), GroupBy::Nothing)?, |row: &PointRow| {
+        row.figures.bad as f32 / row.figures.ticks as f32
+    });
+    let failing = Globs::from(Vec::from_iter(
+        all.iter().filter(|row| row.figures.bad >= FEWEST_ERRORS).map(|row| row.series.name()),
+    ));
     if failing.is_empty() {
         return Ok(Vec::new());
     }
-    (query.selection.names, query.by) = (Vec::from_iter(failing.keys().map(Series::name)).into(), GroupBy::Node);
+    let (by_node, mut shares) = (rows(window, &failing, GroupBy::Node)?, BTreeMap::<Series, Vec<f32>>::new());
+    by_node.iter().for_each(|row| shares.entry(row.series.clone()).or_default().push(share(row)));
+    let of_peers = BTreeMap::from_iter(shares.into_iter().map(|(series, shares)| (series, median(shares))));
+    let split = window.to.saturating_sub(2 * RECENT_SECONDS).max(window.from.midpoint(window.to));
+    let before = rows(Window { to: split, ..window }, &failing, GroupBy::Nothing)?;
+    let of_past = BTreeMap::from_iter(before.iter().map(|row| (row.series.clone(), share(row))));
+    let recent = rows(Window { from: split, ..window }, &failing, GroupBy::Node)?;
     let mut worst = BTreeMap::<_, (f32, Finding)>::new();
-    for PointRow { series, group, figures, .. } in
-        merge::rows(&blocks, &None, &query, merge::Wanted::Figures)?.into_iter().map(|merged| merged.row)
-    {
-        let (Group::Node(node), Some(all)) = (group, failing.get(&series)) else { continue };
-        let shares = [
-            figures.bad as f32 / figures.ticks as f32,
-            all.bad.saturating_sub(figures.bad) as f32 / all.ticks.saturating_sub(figures.ticks) as f32,
-        ];
-        let key = (node.clone(), series.program.clone());
-        if figures.bad >= FEWEST_ERRORS
-            && shares[0] > UNLIKE * shares[1]
-            && worst.get(&key).is_none_or(|(most, _)| shares[0] > *most)
-        {
-            let found = finding(Fault::Errors { series, shares }, Some(&node), &key.1, window.from, loads);
-            worst.insert(key, (shares[0], found));
+    for (rows, usual, since) in [(by_node, of_peers, window.from), (recent, of_past, split)] {
+        for row in rows.iter().filter(|row| row.figures.bad >= FEWEST_ERRORS) {
+            let (Group::Node(node), Some(&usual)) = (&row.group, usual.get(&row.series)) else { continue };
+            let key = (node.clone(), row.series.program.clone());
+            if share(row) > UNLIKE * usual && worst.get(&key).is_none_or(|(most, _)| share(row) > *most) {
+                let found = finding(
+                    Fault::Errors { series: row.series.clone(), shares: [share(row), usual] },
+                    Some(node),
+                    &key.1,
+                    since,
+                    loads,
+                );
+                worst.insert(key, (share(row), found));
+            }
         }
     }
-    Ok(worst.into_values().map(|(_, finding)| finding).collect())
+    let mut worst = Vec::from_iter(worst.into_values());
+    worst.sort_by(|a, b| b.0.total_cmp(&a.0));
+    Ok(worst.into_iter().map(|(_, finding)| finding).collect())
 }
 
 /// A node that is denied the CPU accounts for whatever is slow on it, to it or from it.
@@ -275,8 +299,8 @@ fn running<'a>(
         .filter(move |track| track.program == program && !track.within(recent).is_empty())
 }
 
-/// Slow nodes that have one build, which few of the others have, are one finding.
-fn merge_builds(findings: &mut Vec<Finding>, nodes: &Nodes, recent: Window) {
+/// Slow nodes that have one build, which few of the others have, are one finding. With `is_cut`, not all slow nodes are known.
+fn merge_builds(findings: &mut Vec<Finding>, nodes: &Nodes, recent: Window, is_cut: bool) {
     let key = |finding: &Finding| {
         let outlier = finding
             .outliers
@@ -298,7 +322,7 @@ fn merge_builds(findings: &mut Vec<Finding>, nodes: &Nodes, recent: Window) {
             .keys()
             .filter_map(|node| running(nodes, node, &program, recent).next())
             .for_each(|track| *builds.entry(track.build == Some(build)).or_default() += 1);
-        if names.len() < 2 || builds.len() < 2 || 3 * names.len() < 2 * builds[&true] {
+        if names.len() < 2 || builds.len() < 2 || !is_cut && 3 * names.len() < 2 * builds[&true] {
             continue;
         }
         let wanted = Some((program, build));
@@ -342,8 +366,14 @@ impl<'a> Loads<'a> {
     fn beside_peers(&self, program: &str, node: &str) -> [Load; 2] {
         let Some(by_node) = self.0.get(program) else { return Default::default() };
         let usual = |figure: fn(&Load) -> Option<f32>| {
-            Some(median(by_node.iter().filter(|(other, _)| **other != node).filter_map(|(_, load)| figure(load))))
-                .filter(|value| !value.is_nan())
+            Some(median(
+                by_node
+                    .iter()
+                    .step_by(by_node.len().div_ceil(MOST_PEERS))
+                    .filter(|(other, _)| **other != node)
+                    .filter_map(|(_, load)| figure(load)),
+            ))
+            .filter(|value| !value.is_nan())
         };
         let peers = Load {
             running: usual(|load| load.running),

@@ -21,6 +21,8 @@ pub enum Place {
         from: String,
         to: String,
     },
+    /// The nodes with these labels.
+    Labelled(String),
     /// All the nodes that have the point.
     Everywhere,
 }
@@ -30,7 +32,7 @@ impl Place {
     pub fn node(&self) -> Option<&str> {
         match self {
             Self::Node(node) | Self::Target(node) | Self::Link { to: node, .. } => Some(node),
-            Self::Everywhere => None,
+            Self::Labelled(_) | Self::Everywhere => None,
         }
     }
 }
@@ -78,12 +80,14 @@ pub struct OutliersReport {
 pub enum Fault {
     /// As its outlier says.
     Latency,
+    /// It has hung or exited, or nobody calls it.
+    Stopped,
     Throttled,
     WaitsForCpu,
     /// The slow nodes have this build of the program, and the others have not.
     Build(u64),
     Leak(Box<GrowthRow>),
-    /// The share of calls that fail there, and on the other nodes.
+    /// The share of calls that fail there, and the usual: on the other nodes, or before.
     Errors {
         series: Series,
         shares: [f32; 2],

@@ -8,7 +8,7 @@
 - name: Find the cluster
   ansible.builtin.include_role: {name: common, tasks_from: find_admin}
 
-- name: Read the names of this host's admin and operator
+- name: Read the names of this host's admin and operator  # noqa: command-instead-of-module
   ansible.builtin.command:
     argv: [sed, -n, 's/^name = "\(.*@.*\)"$/\1/p', "{{ ubdiag_admin_file }}", "~{{ ubdiag_operator_user }}/.config/ubdiag/cluster.toml"]
   register: ubdiag_names
