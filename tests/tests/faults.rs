@@ -130,6 +130,7 @@ fn lock_contention_in_the_master() {
 fn a_slow_disk_stage_which_diff_and_outliers_find_too() {
     needs_root!();
     with_store(&[1], "--fault slow-read --fault-delay 5ms", false, |store| {
+        store.cluster.run("mark slow").success();
         let finding = store.expect("slow_stage", &["n1"], Some("Read"));
         let next = finding["next"].as_str().unwrap().strip_prefix("ubdiag ").unwrap();
         let profile =
@@ -144,10 +145,10 @@ fn a_slow_disk_stage_which_diff_and_outliers_find_too() {
         sleep_ms(10_000);
         let diff =
             |words: &str| store.cluster.run(&format!("diff --fail-above 200% --filter Store.Read,Client.Get {words}"));
-        let worse = diff("--before b..now --after 2000-01-01T00:00:00Z..a --json");
+        let worse = diff("--before b..now --after slow..a --json");
         let report: Value = serde_json::from_str(&worse.stdout).unwrap();
         assert!(worse.code == Some(1) && report["tail_stage"]["point"] == "Read", "{report}");
-        println!("{}", diff("--before 2000-01-01T00:00:00Z..a --after b..now").success());
+        println!("{}", diff("--before slow..a --after b..now").success());
         diff("--before a..b --after b..now").fails_with("too little to compare");
     });
 }

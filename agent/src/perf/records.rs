@@ -71,7 +71,8 @@ impl<'a> Fields<'a> {
 }
 
 /// `None` for a record that is of no use to us, or is damaged.
-pub fn parse(kind: u32, flags: u16, body: &[u8]) -> Option<Timed<Record>> {
+/// With a fixed `period`, samples lack that field.
+pub fn parse(kind: u32, flags: u16, body: &[u8], period: Option<u64>) -> Option<Timed<Record>> {
     const SAMPLE: u32 = 9;
     // Other records end with the thread and the time.
     let (mut fields, mut ids) = match kind {
@@ -91,7 +92,7 @@ pub fn parse(kind: u32, flags: u16, body: &[u8]) -> Option<Timed<Record>> {
             if kind == 4 { Record::Exited } else { Record::Forked { parent_pid, parent_tid } }
         }
         5 => Record::Throttled,
-        SAMPLE => sample(fields)?,
+        SAMPLE => sample(fields, period)?,
         10 => {
             let [_ids, start, length, offset, _device, inode, _generation, _access] = [(); 8].map(|()| fields.word());
             Record::Mapped {
@@ -109,8 +110,8 @@ pub fn parse(kind: u32, flags: u16, body: &[u8]) -> Option<Timed<Record>> {
     Some(Timed { time_ns, pid, tid, what })
 }
 
-fn sample(mut fields: Fields) -> Option<Record> {
-    let (weight, frames) = (fields.word()?, fields.word()?);
+fn sample(mut fields: Fields, period: Option<u64>) -> Option<Record> {
+    let (weight, frames) = (period.or_else(|| fields.word())?, fields.word()?);
     let mut kernel = (0..frames).map(|_| fields.word()).collect::<Option<Vec<_>>>()?;
     kernel.retain(|&address| address < CONTEXT_MARKS);
     // A kernel thread has no registers, and we cannot unwind a 32-bit program.
@@ -132,7 +133,7 @@ mod tests {
 
         #[test]
         fn no_record_panics_or_yields_more_than_it_holds(kind in 0..16_u32, flags: u16, words in prop::collection::vec(prop_oneof![0..4_u64, any::<u64>()], 0..24)) {
-            if let Some(super::Timed { what: super::Record::Sample { kernel, user, .. }, .. }) = super::parse(kind, flags, bytemuck::cast_slice(&words)) {
+            if let Some(super::Timed { what: super::Record::Sample { kernel, user, .. }, .. }) = super::parse(kind, flags, bytemuck::cast_slice(&words), None) {
                 prop_assert!(kernel.len() * 8 + user.map_or(0, |(_, stack)| stack.len()) <= words.len() * 8);
             }
         }

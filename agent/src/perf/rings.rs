@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, anyhow};
-use perf_event::{Builder, Clock, Counter, ReadFormat, Sampler};
+use perf_event::{Builder, Clock, Counter, ReadFormat, SampleFlag, Sampler};
 use rustix::process::{Resource, getrlimit};
 
 use super::events::{self, Event, Pmu};
@@ -44,7 +44,7 @@ impl Rings {
         );
         // Room for a fifth of a second. An ordinary user may lock less.
         let needed = match wanted.sampled {
-            Some(_) if wanted.has_bursts() => 32 << 20,
+            Some(_) if wanted.period().is_some() => 32 << 20,
             Some((_, frequency)) => frequency as usize * STACK_BYTES as usize / 5,
             None => 4 << 20,
         };
@@ -74,7 +74,7 @@ impl Rings {
     }
 
     pub fn has_bursts(&self) -> bool {
-        self.wanted.has_bursts()
+        self.wanted.period().is_some()
     }
 
     pub fn sees(&self, tid: u32) -> bool {
@@ -137,21 +137,25 @@ impl Rings {
         for (ring, ..) in &mut self.rings {
             for _ in 0..1 << 17 {
                 let Some(record) = ring.next_record() else { break };
-                records::parse(record.ty(), record.misc(), &record.to_contiguous()).into_iter().for_each(&mut take);
+                records::parse(record.ty(), record.misc(), &record.to_contiguous(), self.wanted.period())
+                    .into_iter()
+                    .for_each(&mut take);
             }
         }
     }
 }
 
 impl Wanted {
-    fn has_bursts(self) -> bool {
-        self.sampled.is_some_and(|(event, frequency)| event.fixed_period(frequency).is_some())
+    fn period(self) -> Option<u64> {
+        self.sampled.and_then(|(event, frequency)| event.fixed_period(frequency))
     }
 
     fn builder(self, pmu: &Pmu) -> Builder<'static> {
         let event = self.sampled.map_or(Event::DUMMY, |(event, _)| event);
         let mut builder = event.on(pmu).builder(self.with_kernel || event.needs_kernel());
-        builder.sample(SAMPLE_FIELDS).sample_regs_user(REGISTERS).sample_stack_user(STACK_BYTES).sample_id_all(true);
+        // Asked for the period of a software event that has a fixed one, the kernel samples every single event.
+        let fields = if self.period().is_some() { SAMPLE_FIELDS - SampleFlag::PERIOD } else { SAMPLE_FIELDS };
+        builder.sample(fields).sample_regs_user(REGISTERS).sample_stack_user(STACK_BYTES).sample_id_all(true);
         builder
             .exclude_callchain_user(true)
             .exclude_callchain_kernel(!self.has_kernel_stacks)

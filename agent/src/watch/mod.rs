@@ -38,7 +38,10 @@ pub struct Watch {
 
 /// Keeps some work to a small share of a core, by doing it less often the more it costs.
 #[derive(Clone, Copy, Default)]
-struct Pace(Option<Instant>);
+struct Pace {
+    due: Option<Instant>,
+    last_cost: Duration,
+}
 
 impl Pace {
     /// It is due again after this many times the CPU time that it took, or after `LONGEST_REST`.
@@ -51,10 +54,13 @@ impl Pace {
 
     fn run_by(&mut self, clock: ClockId, work: impl FnOnce()) {
         let cpu_time = || Duration::try_from(clock_gettime(clock)).unwrap_or_default();
-        if self.0.is_none_or(|due| due <= Instant::now()) {
+        if self.due.is_none_or(|due| due <= Instant::now()) {
             let began = cpu_time();
             work();
-            self.0 = Some(Instant::now() + ((cpu_time() - began) * Self::REST).min(Self::LONGEST_REST));
+            // The lesser of two turns, since one may have paid once for reading a binary's names.
+            let cost = cpu_time() - began;
+            let usual = cost.min(std::mem::replace(&mut self.last_cost, cost));
+            self.due = Some(Instant::now() + (usual * Self::REST).min(Self::LONGEST_REST));
         }
     }
 }

@@ -58,15 +58,14 @@ fn log_rate([calls, _]: Cell, seconds: f32) -> f32 {
     if calls > 0.0 { (calls / seconds).ln() } else { f32::NAN }
 }
 
-/// The latest of the runs that have enough high steps, where an ordinary step undoes two. A long step is less
-/// noisy, and counts twice.
-fn run(excesses: impl Iterator<Item = f32>, seconds: &[f32]) -> Option<Range<usize>> {
+/// The latest of the runs that have enough high steps, where an ordinary step undoes two.
+fn run(excesses: impl Iterator<Item = f32>) -> Option<Range<usize>> {
     let (mut found, mut start, mut score, mut best) = (None, 0, 0, 0);
     for (step, excess) in excesses.enumerate().filter(|(_, excess)| !excess.is_nan()) {
         if score <= 0 || score + 8 <= best {
             (start, score, best) = (step, 0, 0);
         }
-        score += if excess > 0.0 { 1 } else { -2 } * if seconds[step] >= 10.0 { 2 } else { 1 };
+        score += if excess > 0.0 { 1 } else { -2 };
         best = best.max(score);
         if excess > 0.0 && score >= FEWEST_STEPS as i32 && score + 2 >= best {
             found = Some(start..step + 1);
@@ -100,7 +99,7 @@ pub fn among_peers(rows: &[&[Cell]], seconds: &[f32]) -> Option<Vec<(usize, Shif
     }
     let judge = |(row, cells): (usize, &&[Cell])| {
         let find = |values: &[Vec<f32>], norms: &[[f32; 2]]| {
-            run(values.iter().zip(norms).map(|(step, [_, high])| step[row] - high), seconds)
+            run(values.iter().zip(norms).map(|(step, [_, high])| step[row] - high))
                 .filter(|steps| has_enough_calls(&cells[steps.clone()]))
         };
         let describe = |steps: Range<usize>, is_busy| {
@@ -135,7 +134,7 @@ pub fn against_past(cells: &[Cell], seconds: &[f32]) -> Option<Shift> {
     let means = Vec::from_iter(cells.iter().copied().map(log_mean));
     let since = |start: usize| {
         let [usual, high] = norm(&means[..start], |_| CHANGE_FACTOR);
-        let steps = run(means[start..].iter().map(|mean| mean - high), &seconds[start..])?;
+        let steps = run(means[start..].iter().map(|mean| mean - high))?;
         let rate = |steps: Range<usize>| median(steps.map(|step| log_rate(cells[step], seconds[step]))).exp();
         let is_whole = steps.start == 0 && start + steps.end + 2 > means.len();
         (is_whole && has_enough_calls(&cells[start..]) && has_enough_calls(&cells[..start])).then(|| Shift {

@@ -43,8 +43,10 @@ fn two_containers_with_pid_1_and_one_path_are_told_apart_and_outlast_the_agent()
     wait_for(1000, || ticks(&cluster, "driven"));
     wait_until(|| ticks(&cluster, "service") > 0 && list(&cluster.json("node node"), "watched").len() == 2);
     let node = cluster.json("node node");
-    let pids = Vec::from_iter(list(&node, "processes").iter().map(|process| number(&process["pid"])));
-    assert!(pids.len() == 2 && pids[0] > 1 && pids[0] < pids[1], "{node}");
+    let pids = ["driven", "service"].map(|program| {
+        number(&list(&node, "processes").iter().find(|process| process["program"] == program).unwrap()["pid"])
+    });
+    assert!(pids[0] > 1 && pids[1] > 1 && pids[0] != pids[1], "{node}");
 
     let profile = run(&mut cluster
         .command(&format!("profile --node node --pid {} --point Busy.Inner -F 999 --duration 2s --json", pids[1])))
