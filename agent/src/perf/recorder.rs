@@ -133,7 +133,7 @@ impl<L: Listener> Recorder<L> {
             process,
             pid,
             reach,
-            plan.sampled.is_some_and(|(event, _)| event.is_clock()),
+            plan.sampled.is_some_and(|(event, frequency)| event.is_clock() || event.fixed_period(frequency) > Some(1)),
         )?);
         let may_attach = plan.sampled.is_none() && scheduler::can_see(process);
         let scheduler = may_attach
@@ -217,10 +217,10 @@ impl<L: Listener> Recorder<L> {
 }
 
 /// Returns notes on the threads that are left out.
-fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, is_clock: bool) -> Result<Vec<String>> {
+fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, has_period: bool) -> Result<Vec<String>> {
     let mut threads = process.threads();
     let (count, is_crowded) = (threads.len(), threads.len() > rings.most_threads());
-    if reach == Reach::Host || is_crowded || is_clock {
+    if reach == Reach::Host || is_crowded || has_period {
         // A child may be sampled before anything could tell the filter of it.
         let has_filter = reach != Reach::Offspring && scheduler::can_see(process);
         let filter = has_filter.then(|| scheduler::sample_filter(pid).ok()).flatten();
@@ -244,7 +244,7 @@ fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, is_
         threads.len()
     );
     let brief = "threads and children that run for less than one sampling period are missed; run as root outside any container, or raise --frequency";
-    Ok([(is_crowded, crowded), (is_clock, brief.into())]
+    Ok([(is_crowded, crowded), (has_period, brief.into())]
         .into_iter()
         .filter_map(|(holds, note)| holds.then_some(note))
         .collect())
