@@ -43,16 +43,23 @@ fn report_time(host: &Host) {
     let ours = Process::attached(
         &mut host.ubdiag_command(&format!("profile --pid {} -F 999 --json --duration 1h", program.pid())),
     );
-    host.shell(&format!("perf record -q -e cpu-clock -F 999 --call-graph dwarf -p {} -- sleep 10", program.pid()))
-        .success();
+    host.shell(&format!(
+        "perf record -q -o perf.data -e cpu-clock -F 999 --call-graph dwarf -p {} -- sleep 10",
+        program.pid()
+    ))
+    .success();
     let milliseconds = |work: Box<dyn FnOnce() + '_>| {
         let began = Instant::now();
         work();
         began.elapsed().as_secs_f64() * 1e3
     };
-    let own = milliseconds(Box::new(|| drop(ours.terminate().success())));
+    // The report is written in one piece.
+    let own = milliseconds(Box::new(|| {
+        ours.signal(rustix::process::Signal::TERM);
+        ours.line();
+    }));
     drop(program);
-    let perf = || milliseconds(Box::new(|| drop(host.shell("perf report --stdio >/dev/null").success())));
+    let perf = || milliseconds(Box::new(|| drop(host.shell("perf report -i perf.data --stdio >/dev/null").success())));
     let perf = median(vec![perf(), perf(), perf()]);
     figure("from the end of 10 s at 999 Hz to the report", own, "ms");
     figure("perf report on --call-graph dwarf data of that run", perf, "ms");
