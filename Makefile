@@ -39,6 +39,7 @@ test:
 
 soak:
 	UBDIAG_SOAK=1 scripts/test.sh
+	scripts/fault-soak.sh
 
 test-rollout: build
 	tests/rollout/run.sh

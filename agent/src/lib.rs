@@ -17,6 +17,7 @@ mod requests;
 mod sealer;
 mod spool;
 mod stacks;
+mod tcp;
 mod timeline;
 mod uplink;
 mod watch;

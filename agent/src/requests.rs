@@ -57,6 +57,7 @@ impl Responder {
         match request {
             NodeRequest::Show(request) => self.show(&request).context("cannot read /dev/shm"),
             NodeRequest::Doctor => Ok(Response::Doctor(crate::doctor::examine(&self.region))),
+            NodeRequest::TcpPaths => crate::tcp::paths().map(Response::TcpPaths),
             NodeRequest::Stages(fetch) => Ok(Response::Stages(self.capture.fetch(&fetch))),
             NodeRequest::Processes => {
                 show::processes(&self.region).map(Response::Processes).context("cannot read /dev/shm")

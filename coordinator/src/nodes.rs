@@ -148,7 +148,7 @@ impl Nodes {
             ),
             aliases: entries.get(name).map(|entry| entry.aliases.clone()).unwrap_or_default(),
             enrolled_at: identity.enrolled_at,
-            is_connected: entries.get(name).is_some_and(|entry| entry.connection.is_some()),
+            round_trip: entries.get(name).and_then(|entry| entry.connection.as_ref()).map(Connection::rtt),
         };
         state.with_role(Role::Agent).filter(|(_, identity)| !identity.is_revoked).map(member).collect()
     }

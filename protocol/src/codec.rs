@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The version of the protocol. Every frame carries it.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// A frame begins with the length of its body (4 bytes) and the version (2 bytes), both little-endian.
 pub const FRAME_HEADER: usize = 6;
 

@@ -16,7 +16,7 @@ use crate::report::{
     Check, CorrelationReport, DiagnosisQuery, DiffQuery, DiffReport, GrowthQuery, GrowthReport, HistoryReport, JobId,
     Labels, NodeClock, NodeReport, Nodes, NodesReport, Observed, ObservedNodes, OutliersReport, PointQuery,
     PointsQuery, PointsReport, ProcessReport, RulesReport, Scope, ShowReport, ShowRequest, StatusReport, Step,
-    TailReport, TraceReport, WhyReport,
+    TailReport, TcpPath, TraceReport, WhyReport,
 };
 use crate::trust::{Members, Role, Secret};
 use crate::vitals::{Rule, Vitals};
@@ -143,6 +143,7 @@ pub enum NodeRequest {
     Stages(Fetch),
     Observe { job: JobId, step: Step },
     Doctor,
+    TcpPaths,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -174,6 +175,7 @@ pub enum Response {
     Outliers(OutliersReport),
     Why(WhyReport),
     Diff(Box<DiffReport>),
+    TcpPaths(Vec<(std::net::IpAddr, TcpPath)>),
 }
 
 /// A response, or why there is none.
@@ -208,7 +210,10 @@ impl Request {
             | Self::Remove { .. }
             | Self::AddRule(_)
             | Self::RemoveRule { .. } => role == Role::Admin,
-            Self::OnNode { request: NodeRequest::Stages(_) | NodeRequest::Observe { .. }, .. } => false,
+            Self::OnNode {
+                request: NodeRequest::Stages(_) | NodeRequest::Observe { .. } | NodeRequest::TcpPaths,
+                ..
+            } => false,
             Self::Leave => role == Role::Agent,
             Self::Peer(_) => role == Role::Coordinator,
         }

@@ -9,6 +9,7 @@ pub mod network;
 pub mod process;
 pub mod relay;
 pub mod rpc;
+pub mod simulation;
 pub mod stage;
 mod wall_clock;
 

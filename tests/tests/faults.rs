@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 use ubdiag_tests::cgroup::Group;
-use ubdiag_tests::{Cluster, Host, Network, Process, is_soak, list, needs_root, sleep_ms};
+use ubdiag_tests::{Cluster, Host, Network, Process, list, needs_root, sleep_ms, wait_until};
 
 const STORES: usize = 6;
 
@@ -60,7 +60,7 @@ fn with_store(faulty: &[usize], options: &str, is_rebuilt: bool, test: impl FnOn
 }
 
 impl Store<'_> {
-    /// Waits until the first finding is this one. The soak also holds it to its time.
+    /// Waits until the first finding is this one. `scripts/fault-soak.sh` judges the time that it prints.
     fn expect(&self, cause: &str, nodes: &[&str], point: Option<&str>) -> Value {
         let began = Instant::now();
         loop {
@@ -72,7 +72,6 @@ impl Store<'_> {
             };
             if first["cause"] == cause && has_nodes() && point.is_none_or(|point| first["point"] == point) {
                 println!("{cause} on {nodes:?} after {seconds:.1} s\n{}", self.cluster.run("why").success());
-                assert!(!is_soak() || seconds < if cause == "leak" { 60.0 } else { 10.0 });
                 return first.clone();
             }
             assert!(seconds < 70.0, "{}", self.cluster.run("why").success());
@@ -114,7 +113,10 @@ fn a_throttled_cgroup() {
     needs_root!();
     with_store(&[3], "--fault spin --fault-delay 300us", false, |store| {
         let _group = Group::with_cpu_quota(&store.servers[3], 0.01);
-        store.expect("throttled", &["n3"], None);
+        let finding = store.expect("throttled", &["n3"], None);
+        assert!(
+            finding.to_string().contains("round trip") && !finding["not_measured"].to_string().contains("round trip")
+        );
     });
 }
 
@@ -160,6 +162,12 @@ fn a_lossy_link() {
         let rule = format!("ip saddr {} ip protocol tcp numgen random mod 100 lt 25", store.hosts[4].address);
         store.hosts[0].drop_packets(&rule);
         store.expect("slow_link", &["n0", "n4"], None);
+        // The rule drops what one end sends, so that end resends.
+        wait_until(|| {
+            let report = store.cluster.run("why").success();
+            let resent = report.split("TCP between them").nth(1).and_then(|rest| rest.split("has resent ").nth(1));
+            resent.is_some_and(|count| !count.starts_with("0 "))
+        });
     });
 }
 

@@ -136,17 +136,7 @@ pub enum Command {
     },
     /// The processes whose memory grows: how fast, unlike which peers, until when, and where
     #[command(after_help = "Example: ubdiag cluster growth --last 1h")]
-    Growth {
-        /// Only programs that match one of these
-        #[arg(long, value_name = "GLOB,...")]
-        program: Option<Globs>,
-        #[command(flatten)]
-        window: Window,
-        #[command(flatten)]
-        nodes: NodeFilter,
-        #[command(flatten)]
-        format: Format,
-    },
+    Growth(Search),
     /// Standing rules that make the agents watch programs without the SDK
     #[command(subcommand, disable_help_subcommand = true)]
     #[command(after_help = "Example: ubdiag cluster collect add --program 'redis-*' --collectors memstat")]
@@ -281,15 +271,8 @@ pub struct NodeFilter {
 pub struct About {
     /// Module.Point
     point: String,
-    /// The program, if several have the point
-    #[arg(long, value_name = "GLOB,...")]
-    program: Option<Globs>,
     #[command(flatten)]
-    window: Window,
-    #[command(flatten)]
-    nodes: NodeFilter,
-    #[command(flatten)]
-    pub format: Format,
+    pub search: Search,
 }
 
 #[derive(Args)]
@@ -307,11 +290,15 @@ pub struct Search {
 
 impl Search {
     pub fn query(&self, point: Option<String>) -> anyhow::Result<DiagnosisQuery> {
-        Ok(DiagnosisQuery {
-            scope: self.nodes.narrow(self.window.scope())?,
-            programs: self.program.clone().unwrap_or_default(),
-            point,
-        })
+        Ok(DiagnosisQuery { scope: self.scope()?, programs: self.programs(), point })
+    }
+
+    pub fn scope(&self) -> anyhow::Result<Scope> {
+        self.nodes.narrow(self.window.scope())
+    }
+
+    pub fn programs(&self) -> Globs {
+        self.program.clone().unwrap_or_default()
     }
 }
 
@@ -329,20 +316,13 @@ pub struct Diff {
     /// Only points whose Module.Point matches one of these
     #[arg(long, value_name = "GLOB,...")]
     filter: Option<Globs>,
-    /// Only programs that match one of these
-    #[arg(long, value_name = "GLOB,...")]
-    program: Option<Globs>,
     #[command(flatten)]
-    window: Window,
-    #[command(flatten)]
-    nodes: NodeFilter,
-    #[command(flatten)]
-    pub format: Format,
+    pub search: Search,
 }
 
 impl Diff {
     pub fn query(&self) -> anyhow::Result<DiffQuery> {
-        let shared = self.nodes.narrow(self.window.scope())?;
+        let shared = self.search.scope()?;
         for typed in [&self.before, &self.after] {
             if let values::Side::Label(key, _) = typed {
                 anyhow::ensure!(!shared.labels.contains_key(key), "the label {key} is both a side and a --label");
@@ -357,7 +337,7 @@ impl Diff {
             }
             side
         };
-        let (names, programs) = (self.filter.clone().unwrap_or_default(), self.program.clone().unwrap_or_default());
+        let (names, programs) = (self.filter.clone().unwrap_or_default(), self.search.programs());
         Ok(DiffQuery {
             sides: [&self.before, &self.after].map(side),
             selection: Selection { names, programs, ..Selection::default() },
@@ -367,11 +347,7 @@ impl Diff {
 
 impl About {
     pub fn query(&self) -> anyhow::Result<PointQuery> {
-        Ok(PointQuery {
-            point: self.point.clone(),
-            programs: self.program.clone().unwrap_or_default(),
-            scope: self.nodes.narrow(self.window.scope())?,
-        })
+        Ok(PointQuery { point: self.point.clone(), programs: self.search.programs(), scope: self.search.scope()? })
     }
 }
 

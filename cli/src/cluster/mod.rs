@@ -74,12 +74,12 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
         Command::Diff(options) => {
             let report = ask!(client, Request::Diff(Box::new(options.query()?)), Response::Diff(found) => found);
             // A reader that has left must not open the gate.
-            let emitted = Output::new(&options.format).emit(&*report);
+            let emitted = Output::new(&options.search.format).emit(&*report);
             options.fail_above.map_or(Ok(()), |most| render::diff::gate(&report, most)).and(emitted)
         }
-        Command::Correlate(about) => Output::new(&about.format)
+        Command::Correlate(about) => Output::new(&about.search.format)
             .emit(&ask!(client, Request::Correlate(about.query()?), Response::Correlation(found) => found)),
-        Command::Tail { about, percentile } => Output::new(&about.format)
+        Command::Tail { about, percentile } => Output::new(&about.search.format)
             .emit(&ask!(client, Request::Tail { query: about.query()?, percentile }, Response::Tail(found) => found)),
         Command::Trace { id, output, format } => {
             let report = ask!(client, Request::Trace { id }, Response::Trace(found) => found);
@@ -101,9 +101,9 @@ pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
         Command::Profile { across, against_peers, sampling } => {
             observe::across(client, &across, against_peers, &mut Profile::new(&sampling)).await
         }
-        Command::Growth { program, window, nodes, format } => {
-            let query = GrowthQuery { scope: nodes.narrow(window.scope())?, programs: program.unwrap_or_default() };
-            Output::new(&format).emit(&ask!(client, Request::Growth(query), Response::Growth(found) => found))
+        Command::Growth(search) => {
+            let query = GrowthQuery { scope: search.scope()?, programs: search.programs() };
+            Output::new(&search.format).emit(&ask!(client, Request::Growth(query), Response::Growth(found) => found))
         }
         Command::Collect(command) => collect(command, client).await,
         Command::Nodes { nodes, format } => Output::new(&format).emit(

@@ -1,7 +1,7 @@
 //! `cluster why`
 
 use serde_json::json;
-use ubdiag_protocol::report::{Fault, Finding, Load, Outlier, OutliersReport, Place, WhyReport};
+use ubdiag_protocol::report::{Fault, Finding, Load, Outlier, OutliersReport, Place, TcpPath, WhyReport};
 
 use super::cluster::{coverage_lines, to_ns, window_line};
 use super::memory::growth;
@@ -43,6 +43,15 @@ fn comparison(outlier: &Outlier) -> String {
         outlier.series.name(),
         place_text(&outlier.place)
     )
+}
+
+fn tcp_text(TcpPath { connections, round_trips_ns, segments, resent }: TcpPath) -> Option<String> {
+    let round_trip = units::short_ns(round_trips_ns.checked_div(connections)?);
+    Some(format!(
+        "a round trip of {round_trip}, and has resent {} of {} segments",
+        units::count(resent),
+        units::count(segments)
+    ))
 }
 
 /// The kind of cause, what is wrong, and the command to run next.
@@ -182,6 +191,7 @@ fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
             ("share of time throttled", load.throttled, 0.02),
             ("page faults a second", load.faults_per_second, 100.0),
             ("IPC", load.ipc, 0.2),
+            ("round trip to the coordinator in ms", load.round_trip_ns.map(|ns| ns / 1e6), 2.0),
         ]
     };
     for ((name, own, least), (_, peers, _)) in figures(finding.loads[0]).into_iter().zip(figures(finding.loads[1])) {
@@ -194,10 +204,17 @@ fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
             (Some(_), None) => {}
         }
     }
-    if matches!(cause, "slow_link" | "slow_target") {
+    if finding.is_seen_by_callers() {
         // The figures are of the callers' program, which says nothing of the other end.
-        (told.same, told.not_measured) = (Vec::new(), vec!["loss and round-trip time between the nodes"]);
+        (told.same, told.not_measured) = (Vec::new(), Vec::new());
         told.evidence.retain(|line| !line.starts_with("Its "));
+        match finding.tcp.map(tcp_text) {
+            [Some(own), Some(others)] => {
+                told.evidence.push(format!("TCP between them has {own}; to other nodes, {others}"))
+            }
+            [Some(own), None] => told.evidence.push(format!("TCP there has {own}")),
+            [None, _] => told.not_measured.push("loss and round-trip time between the nodes"),
+        }
     } else if finding.usual_points > 0 && first.is_some_and(|outlier| outlier.peers > 0) {
         told.same.push(format!("{} other points", finding.usual_points));
     }

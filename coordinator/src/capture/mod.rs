@@ -136,11 +136,13 @@ pub(crate) async fn run(coordinator: Arc<Coordinator>) -> anyhow::Result<()> {
         if !nominees.is_empty() {
             let members = coordinator.nodes.members(&coordinator.state.borrow());
             let is_asked = |member: &&Member| {
-                sources.get(&member.node.name).is_some_and(|heard| !member.is_connected || heard.elapsed() < ASKED_FOR)
+                sources
+                    .get(&member.node.name)
+                    .is_some_and(|heard| member.round_trip.is_none() || heard.elapsed() < ASKED_FOR)
             };
             let answers = fetch(&coordinator, &nominees, members.iter().filter(is_asked).collect()).await;
             let absent: HashSet<_> =
-                members.iter().filter(|member| !member.is_connected).map(|member| &*member.node.name).collect();
+                members.iter().filter(|member| member.round_trip.is_none()).map(|member| &*member.node.name).collect();
             let peers = (!absent.is_empty()).then(|| PeerNames::new(&members));
             let absent_node = |peer: &str| peers.as_ref()?.node_of(peer).filter(|node| absent.contains(node));
             round.traces = tokio::task::block_in_place(|| assemble(&nominees, &answers, absent_node, &mut origins));

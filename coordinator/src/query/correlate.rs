@@ -23,7 +23,7 @@ fn means(cells: &[[f32; 2]], out: &mut Vec<f32>) -> bool {
 
 pub fn correlate(view: &View, context: &Context, query: &PointQuery) -> Result<CorrelationReport, QueryError> {
     let whole = plan(view, context, &query.scope)?;
-    let step = STEP_CHOICES.into_iter().find(|step| whole.window.seconds() <= step * MOST_STEPS).unwrap_or(86_400);
+    let step = super::step_for(whole.window, MOST_STEPS, &STEP_CHOICES);
     let steps = super::steps(view, whole.window, step);
     let (nodes, placed) = grid::place(&steps);
     let mut points = grid::by_series(&placed, Series::without_peer)?;

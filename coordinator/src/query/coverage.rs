@@ -17,14 +17,15 @@ pub struct Member {
     /// Its host name and addresses.
     pub aliases: Arc<[String]>,
     pub enrolled_at: u64,
-    pub is_connected: bool,
+    /// `None` while it is not connected.
+    pub round_trip: Option<std::time::Duration>,
 }
 
 pub fn of(view: &View, plan: &Plan, context: &Context, scope: &Scope) -> Coverage {
     let (window, mut coverage) = (plan.window, Coverage::default());
     let is_live = window.to == view.sealed_until;
     let attended = attendance(plan);
-    for Member { node, enrolled_at, is_connected, .. } in &context.members {
+    for Member { node, enrolled_at, round_trip, .. } in &context.members {
         let seen = attended.get(&*node.name);
         if !scope.admits(&node.name, &node.labels) || !is_live && *enrolled_at >= window.to && seen.is_none() {
             continue;
@@ -32,7 +33,7 @@ pub fn of(view: &View, plan: &Plan, context: &Context, scope: &Scope) -> Coverag
         let (seen, due_from) = (seen.copied().unwrap_or_default(), window.from.max(enrolled_at + SILENT_SECONDS));
         let has_had_time = enrolled_at + SILENT_SECONDS < window.to && window.seconds() > 0;
         coverage.expected += 1;
-        if is_live && !is_connected
+        if is_live && round_trip.is_none()
             || !is_live && plan.blocks.is_empty()
             || has_had_time && seen.until + SILENT_SECONDS <= window.to
         {

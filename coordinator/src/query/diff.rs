@@ -9,7 +9,7 @@ use ubdiag_protocol::report::{
 };
 use ubdiag_protocol::summary::Figures;
 
-use super::{Context, QueryError, STEP_CHOICES, coverage, merge, plan};
+use super::{Context, QueryError, ROUND_STEPS, coverage, merge, plan, step_for};
 use crate::history::{Plan, View};
 use crate::vitals::Node;
 
@@ -117,7 +117,7 @@ fn read(
             read.nodes.insert(name);
         }
     }
-    let step = STEP_CHOICES.into_iter().find(|step| whole.window.seconds() <= step * MOST_STEPS).unwrap_or(86_400);
+    let step = step_for(whole.window, MOST_STEPS, &ROUND_STEPS);
     let steps = super::steps(view, whole.window, step);
     for step in &steps {
         for merged in rows(step, GroupBy::Nothing)? {

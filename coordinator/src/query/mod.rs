@@ -1,5 +1,6 @@
 //! Reports from history. These are functions of the stored blocks and of who is enrolled, and of nothing else.
 
+mod blame;
 mod correlate;
 mod counters;
 mod coverage;
@@ -34,7 +35,7 @@ use crate::history::{Plan, ReadError, View};
 
 /// About as many steps as fit a line of a terminal.
 const STEPS: u64 = 60;
-const STEP_CHOICES: [u64; 15] = [1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
+const ROUND_STEPS: [u64; 15] = [1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
 const MOST_STEPS: u64 = 2000;
 const MOST_CELLS: u64 = 1_000_000;
 
@@ -82,8 +83,7 @@ pub fn history(
 ) -> Result<HistoryReport, QueryError> {
     let (whole, peers) = (plan(view, context, &query.scope)?, peer_names(context, query));
     let seconds = whole.window.seconds();
-    let fitting = || STEP_CHOICES.into_iter().find(|step| seconds <= step * STEPS).unwrap_or(seconds);
-    let step = step.unwrap_or_else(fitting).max(1);
+    let step = step.unwrap_or_else(|| step_for(whole.window, STEPS, &ROUND_STEPS)).max(1);
     let rows = merge::rows(&whole.blocks, &peers, query, merge::Wanted::Nodes)?;
     if seconds / step > MOST_STEPS || seconds / step * rows.len() as u64 > MOST_CELLS {
         let advice = "choose a longer --step, or narrow the report with --filter or --node";
@@ -120,6 +120,11 @@ pub fn history(
     report.whole.coverage = coverage::of_points(view, &whole, context, query, &report.whole.points);
     report.series = report.whole.points.iter().map(|row| (row.series.clone(), row.group.clone())).zip(series).collect();
     Ok(report)
+}
+
+/// The shortest of `choices` that cuts `window` into at most `most` parts, or else the longest.
+fn step_for(window: Window, most: u64, choices: &[u64]) -> u64 {
+    choices.iter().copied().find(|step| window.seconds() <= step * most).unwrap_or(choices[choices.len() - 1])
 }
 
 /// `window` in parts that end at multiples of `step`. A part grows where history is coarser than that.

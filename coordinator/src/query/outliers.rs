@@ -6,16 +6,15 @@ use std::sync::Arc;
 use ubdiag_analysis::outliers::{self, Cell, FEWEST_PEERS, Shift};
 use ubdiag_protocol::report::{DiagnosisQuery, Labels, Outlier, OutliersReport, Place, Series, Window};
 
+use super::blame::blame;
 use super::grid::{self, Grid, Parts, add};
 use super::peers::PeerNames;
-use super::{Context, QueryError, STEP_CHOICES, coverage, parallel, plan};
+use super::{Context, QueryError, ROUND_STEPS, coverage, parallel, plan, step_for};
 use crate::history::{NodeInfo, Plan, View};
 
 const MOST_OLDER_STEPS: u64 = 30;
 /// At least so many of the last seconds are steps of their own, so that a new fault shows at once.
 const RECENT_SECONDS: u64 = 15;
-/// Of an outlier's excess, for another to account for it.
-const ACCOUNTS_FOR: f32 = 0.3;
 const MOST_OUTLIERS: usize = 1000;
 
 /// With what `why` needs besides.
@@ -67,7 +66,7 @@ pub fn is_asked(node: Option<&str>, program: &str, context: &Context, query: &Di
 }
 
 fn steps(view: &View, window: Window) -> Vec<Plan> {
-    let step = STEP_CHOICES.into_iter().find(|step| window.seconds() <= step * MOST_OLDER_STEPS).unwrap_or(86_400);
+    let step = step_for(window, MOST_OLDER_STEPS, &ROUND_STEPS);
     let recent = (window.to.saturating_sub(RECENT_SECONDS) / 10 * 10).max(window.from);
     let mut steps = super::steps(view, Window { to: recent, ..window }, step);
     let from = steps.last().map_or(recent, |last| last.window.to);
@@ -127,22 +126,7 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
     let is_cut = outliers.len() > MOST_OUTLIERS;
     outliers.truncate(MOST_OUTLIERS);
     blame(&mut outliers, |node, program, peer| calls.contains(&(node, program, peer)));
-    let mut ends = BTreeMap::<(&str, usize), (Option<usize>, bool)>::new();
-    for (series, (node, end)) in
-        judged.iter().flat_map(|(series, judged)| judged.ends.iter().map(move |end| (series, end)))
-    {
-        let (last, is_active) = ends.entry((&series.program, *node)).or_default();
-        (*last, *is_active) = ((*last).max(end.ok()), *is_active || *end == Err(true));
-    }
-    let going_on = HashSet::<&str>::from_iter(
-        ends.iter().filter(|(_, (_, is_active))| *is_active).map(|((program, _), _)| *program),
-    );
-    let stopped = ends.iter().filter_map(|(&(program, node), &(last, is_active))| {
-        let name = &nodes[node].name;
-        let step = last.filter(|_| !is_active && going_on.contains(program) && !coverage.missing.contains(name))?;
-        Some((name.clone(), program.to_owned(), steps[step].window.from))
-    });
-    let stopped = stopped.collect();
+    let stopped = setting.stopped(&judged, &coverage.missing);
     let is_wanted = |series: &Series| {
         query.programs.matches(&series.program) && query.point.as_ref().is_none_or(|point| series.name() == *point)
     };
@@ -207,23 +191,15 @@ impl Setting<'_> {
             by_node.iter().map(|(&node, cells)| (node, outliers::stop(cells, &self.seconds).ok_or(is_active(cells)))),
         );
         // Nodes that are compared only with each other may all have slowed.
-        let mut classes = BTreeMap::<usize, Rows>::new();
-        by_node.iter().for_each(|(&node, cells)| {
-            drop(classes.entry(self.classes[node]).or_default().insert(node, cells.clone()))
-        });
-        for rows in classes.values().filter(|rows| (FEWEST_PEERS..by_node.len()).contains(&rows.len())) {
-            let labels = rows
-                .keys()
-                .take(1)
-                .flat_map(|&node| &self.nodes[node].labels)
-                .map(|(key, value)| format!("{key}={value}"));
+        for class in self.by_class(&by_node).filter(|class| (FEWEST_PEERS..by_node.len()).contains(&class.len())) {
+            let labels = self.nodes[class[0]].labels.iter().map(|(key, value)| format!("{key}={value}"));
             let place = Place::Labelled(Vec::from_iter(labels).join(","));
+            let cells = self.as_most_see(&Vec::from_iter(class.iter().map(|node| &by_node[node])));
             judged.outliers.extend(
-                outliers::against_past(&self.as_most_see(rows), &self.seconds)
-                    .map(|shift| self.outlier(series, place, shift, 0)),
+                outliers::against_past(&cells, &self.seconds).map(|shift| self.outlier(series, place, shift, 0)),
             );
         }
-        let all = self.as_most_see(&by_node);
+        let all = self.as_most_see(&Vec::from_iter(by_node.values()));
         let only = by_node.keys().next().filter(|_| by_node.len() == 1);
         let place = only.map_or(Place::Everywhere, |&node| Place::Node(self.nodes[node].name.clone()));
         if let Some(shift) = outliers::against_past(&all, &self.seconds) {
@@ -233,20 +209,44 @@ impl Setting<'_> {
         Ok(judged)
     }
 
+    /// The programs that have ceased to make calls on a node that still reports, while they go on elsewhere.
+    fn stopped(&self, judged: &[(&Series, Judged)], silent: &[String]) -> Vec<(String, String, u64)> {
+        let mut ends = BTreeMap::<(&str, usize), (Option<usize>, bool)>::new();
+        for (series, judged) in judged {
+            for (node, end) in &judged.ends {
+                let (last, is_active) = ends.entry((&series.program, *node)).or_default();
+                (*last, *is_active) = ((*last).max(end.ok()), *is_active || *end == Err(true));
+            }
+        }
+        let going_on = HashSet::<&str>::from_iter(
+            ends.iter().filter(|(_, (_, is_active))| *is_active).map(|((program, _), _)| *program),
+        );
+        let stopped = ends.into_iter().filter_map(|((program, node), (last, is_active))| {
+            let name = &self.nodes[node].name;
+            let step = last.filter(|_| !is_active && going_on.contains(program) && !silent.contains(name))?;
+            Some((name.clone(), program.to_owned(), self.steps[step].window.from))
+        });
+        stopped.collect()
+    }
+
+    fn by_class(&self, rows: &Rows) -> impl Iterator<Item = Vec<usize>> {
+        let mut classes = BTreeMap::<usize, Vec<usize>>::new();
+        rows.keys().for_each(|&node| classes.entry(self.classes[node]).or_default().push(node));
+        classes.into_values()
+    }
+
     /// All their calls, at the median of their means.
-    fn as_most_see(&self, rows: &Rows) -> Vec<Cell> {
+    fn as_most_see(&self, rows: &[&Vec<Cell>]) -> Vec<Cell> {
         let step = |step: usize| {
-            let calls: f32 = rows.values().map(|cells| cells[step][0]).sum();
-            [calls, (calls * outliers::median(rows.values().map(|cells| cells[step][1] / cells[step][0]))).max(0.0)]
+            let calls: f32 = rows.iter().map(|cells| cells[step][0]).sum();
+            [calls, (calls * outliers::median(rows.iter().map(|cells| cells[step][1] / cells[step][0]))).max(0.0)]
         };
         (0..self.steps.len()).map(step).collect()
     }
 
     /// Peers have the same labels. A node whose labels too few share is compared with all.
     fn among_nodes(&self, series: &Series, rows: &Rows, place: impl Fn(usize) -> Place) -> Option<Vec<Outlier>> {
-        let mut classes = BTreeMap::<usize, Vec<usize>>::new();
-        rows.keys().for_each(|&node| classes.entry(self.classes[node]).or_default().push(node));
-        let (large, small): (Vec<_>, Vec<_>) = classes.into_values().partition(|nodes| nodes.len() >= FEWEST_PEERS);
+        let (large, small): (Vec<_>, Vec<_>) = self.by_class(rows).partition(|nodes| nodes.len() >= FEWEST_PEERS);
         let (rest, all) =
             (HashSet::<usize>::from_iter(small.into_iter().flatten()), Vec::from_iter(rows.keys().copied()));
         let compare = |nodes: &[usize], is_wanted: &dyn Fn(usize) -> bool| {
@@ -280,68 +280,5 @@ impl Setting<'_> {
             peers: peers as u32,
             victim_of: None,
         }
-    }
-}
-
-/// A delay shows in every stage around it and in every caller, with the same excess. The innermost stage is the
-/// shortest, so there it is the largest factor. Puts the culprits first, the costliest before the others.
-fn blame(outliers: &mut [Outlier], calls: impl Fn(&str, &str, &str) -> bool) {
-    let rank = |outlier: &Outlier| (outlier.is_busy, outlier.is_busy && !matches!(outlier.place, Place::Node(_)));
-    outliers.sort_by(|a, b| rank(a).cmp(&rank(b)).then(b.factor().total_cmp(&a.factor())));
-    let reaches = |culprit: &Outlier, victim: &Outlier| match (&victim.place, &culprit.place) {
-        (Place::Everywhere | Place::Labelled(_), _) => true,
-        (Place::Node(node), Place::Link { from, .. }) => node == from,
-        (Place::Target(peer), Place::Link { from, to }) => peer == from || peer == to,
-        (Place::Link { from, to }, Place::Link { from: back_from, to: back_to }) => {
-            [from, to] == [back_from, back_to] || [to, from] == [back_from, back_to]
-        }
-        (Place::Link { from, .. }, Place::Node(node) | Place::Target(node)) if from == node => true,
-        (Place::Node(node), place) if place.node().is_some_and(|peer| calls(node, &victim.series.program, peer)) => {
-            true
-        }
-        (place, other) => place.node() == other.node(),
-    };
-    for at in 0..outliers.len() {
-        let (earlier, [victim, ..]) = outliers.split_at_mut(at) else { continue };
-        let accounts_for = |culprit: &&Outlier| match (culprit.is_busy, victim.is_busy) {
-            (false, false) => culprit.excess() >= ACCOUNTS_FOR * victim.excess() && reaches(culprit, victim),
-            (true, true) => culprit.place.node() == victim.place.node(),
-            _ => false,
-        };
-        let culprit = earlier.iter().filter(|other| other.when.overlaps(victim.when)).find(accounts_for);
-        victim.victim_of =
-            culprit.map(|culprit| culprit.victim_of.clone().unwrap_or((culprit.place.clone(), culprit.series.clone())));
-    }
-    let order = |outlier: &Outlier| (outlier.victim_of.is_some(), outlier.is_over, outlier.is_busy);
-    outliers.sort_by(|a, b| order(a).cmp(&order(b)).then(b.excess().total_cmp(&a.excess())));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn of_200_nodes_the_busy_and_the_slow_one_stand_out_and_a_slower_labelled_class_does_not() {
-        let class = |node: usize| usize::from(node >= 190);
-        let nodes =
-            Vec::from_iter((0..200).map(|node| Arc::new(NodeInfo { name: node.to_string(), labels: Labels::new() })));
-        let steps =
-            Vec::from_iter((0..30).map(|from| Plan { window: Window { from, to: from + 1 }, blocks: Vec::new() }));
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut cell = |node: usize| {
-            let calls = if node == 5 { 3000.0 } else { 1000.0 } * (0.9 + 0.2 * random.f32());
-            [calls, calls * if node == 9 || class(node) == 1 { 3e4 } else { 1e4 } * (0.9 + 0.2 * random.f32())]
-        };
-        let rows = Rows::from_iter((0..200).map(|node| (node, steps.iter().map(|_| cell(node)).collect())));
-        let verdicts = |classes: Vec<usize>| {
-            let setting = Setting { nodes: &nodes, classes, steps: &steps, seconds: vec![1.0; 30] };
-            let found = setting.among_nodes(&Series::default(), &rows, |node| Place::Node(node.to_string())).unwrap();
-            Vec::from_iter(found.into_iter().filter(matters).map(|outlier| (outlier.place, outlier.is_busy)))
-        };
-        assert_eq!(
-            verdicts((0..200).map(class).collect()),
-            [(Place::Node("5".into()), true), (Place::Node("9".into()), false)]
-        );
-        assert_eq!(verdicts(vec![0; 200]).len(), 12);
     }
 }

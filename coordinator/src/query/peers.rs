@@ -69,7 +69,7 @@ mod tests {
             node: Arc::new(NodeInfo { name: name.into(), labels: Default::default() }),
             aliases: aliases.iter().map(|&alias| alias.into()).collect(),
             enrolled_at: 0,
-            is_connected: true,
+            round_trip: None,
         };
         let members =
             [member("Store-7", &["h7.example.org", "10.0.0.7", "fd00::7", "172.17.0.1"]), member("b", &["172.17.0.1"])];

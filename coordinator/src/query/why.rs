@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use ubdiag_analysis::outliers::median;
 use ubdiag_protocol::report::{
-    Cause, Counters, DiagnosisQuery, Fault, Finding, Globs, Group, GroupBy, GrowthQuery, GrowthVerdict, Level, Load,
-    Outlier, Place, PointQuery, PointRow, PointsQuery, Scope, Selection, Series, WhyReport, Window,
+    Cause, Counters, DiagnosisQuery, Fault, Finding, Globs, Group, GroupBy, GrowthQuery, GrowthRow, GrowthVerdict,
+    Level, Load, Outlier, Place, PointQuery, PointRow, PointsQuery, Related, Scope, Selection, Series, TailRow,
+    WhyReport, Window,
 };
 
 use super::outliers::{Survey, is_asked, survey};
@@ -45,7 +46,7 @@ pub fn why(
     let end = basis.window.to;
     let recent =
         Window { from: end.saturating_sub(RECENT_SECONDS), to: if end == view.sealed_until { u64::MAX } else { end } };
-    let loads = Loads::of(nodes, recent);
+    let loads = Loads::of(nodes, recent, context);
     let mut findings = of_outliers(std::mem::take(&mut basis.outliers), &loads);
     add_starvation(&mut findings, &loads, nodes, recent);
     merge_builds(&mut findings, nodes, recent, is_cut);
@@ -55,23 +56,7 @@ pub fn why(
     findings.extend(of_errors(view, basis.window, &loads)?);
     let growth =
         super::growth(view, context, nodes, &GrowthQuery { scope: scope.clone(), programs: Default::default() })?;
-    for row in growth.rows.into_iter().filter(|row| {
-        row.verdict == GrowthVerdict::UnlikePeers || row.seconds_to_limit().is_some_and(|seconds| seconds < 3600)
-    }) {
-        let (process, since) = (row.process.clone(), row.since);
-        let leak = finding(Fault::Leak(Box::new(row)), Some(&process.node), &process.program, since, &loads);
-        // New memory costs page faults, so it accounts for what those slow down.
-        let [own, peers] = leak.loads.map(|load| load.faults_per_second);
-        let is_faulting = own > peers.map(|rate| UNLIKE * rate);
-        let is_due_to_it = |other: &mut Finding| {
-            is_faulting
-                && is_lasting_latency(other)
-                && (&other.nodes, &other.program) == (&leak.nodes, &leak.program)
-                && cost(other) < own.unwrap_or(0.0) * LONGEST_FAULT_NS
-        };
-        let outliers = findings.extract_if(.., is_due_to_it).flat_map(|finding| finding.outliers).collect();
-        findings.push(Finding { outliers, ..leak });
-    }
+    add_leaks(&mut findings, growth.rows, &loads);
     for finding in &mut findings {
         let is_its = |outlier: &&Outlier| {
             outlier.series.program == finding.program
@@ -94,26 +79,7 @@ pub fn why(
                 super::correlate(view, context, &about)?.related,
                 super::tail(view, context, rounds, held_since, &about, 99.0)?.rows,
             );
-            let whole_tail: u64 = tail.iter().map(|row| row.tail_ns).sum();
-            for finding in &mut findings {
-                let is_its = |node: &String| finding.nodes.contains(node);
-                finding.correlation = related
-                    .iter()
-                    .find(|row| is_its(&row.node) && row.series.program == finding.program)
-                    .map(|row| row.correlation);
-                // That time is booked to the callers, wherever they are.
-                let is_seen_by_callers = finding
-                    .outliers
-                    .first()
-                    .is_some_and(|outlier| matches!(outlier.place, Place::Target(_) | Place::Link { .. }));
-                let own = tail.iter().filter(|row| match &row.cause {
-                    Cause::Stage { node, series } => is_its(node) && series.program == finding.program,
-                    Cause::Network { node } => is_its(node),
-                    Cause::Unattributed => false,
-                });
-                finding.tail_share = (whole_tail > 0 && !is_seen_by_callers)
-                    .then(|| own.map(|row| row.tail_ns).sum::<u64>() as f32 / whole_tail as f32);
-            }
+            findings.iter_mut().for_each(|finding| relate(finding, &related, &tail));
         }
         let bears_on_it = |finding: &Finding| {
             finding.correlation.is_some()
@@ -129,6 +95,40 @@ pub fn why(
     findings.truncate(MOST_FINDINGS);
     findings.iter_mut().for_each(|finding| finding.outliers.truncate(MOST_SYMPTOMS));
     Ok(WhyReport { basis, findings })
+}
+
+/// Adds how the finding bears on the point that `related` and `tail` are of.
+fn relate(finding: &mut Finding, related: &[Related], tail: &[TailRow]) {
+    let is_its = |node: &String, series: &Series| finding.nodes.contains(node) && series.program == finding.program;
+    finding.correlation = related.iter().find(|row| is_its(&row.node, &row.series)).map(|row| row.correlation);
+    let own = tail.iter().filter(|row| match &row.cause {
+        Cause::Stage { node, series } => is_its(node, series),
+        Cause::Network { node } => finding.nodes.contains(node),
+        Cause::Unattributed => false,
+    });
+    let (own_ns, whole_ns): (u64, u64) = (own.map(|row| row.tail_ns).sum(), tail.iter().map(|row| row.tail_ns).sum());
+    // A link's or a target's time is booked to the callers, wherever they are.
+    finding.tail_share = (whole_ns > 0 && !finding.is_seen_by_callers()).then(|| own_ns as f32 / whole_ns as f32);
+}
+
+fn add_leaks(findings: &mut Vec<Finding>, growing: Vec<GrowthRow>, loads: &Loads) {
+    for row in growing.into_iter().filter(|row| {
+        row.verdict == GrowthVerdict::UnlikePeers || row.seconds_to_limit().is_some_and(|seconds| seconds < 3600)
+    }) {
+        let (process, since) = (row.process.clone(), row.since);
+        let leak = finding(Fault::Leak(Box::new(row)), Some(&process.node), &process.program, since, loads);
+        // New memory costs page faults, so it accounts for what those slow down.
+        let [own, peers] = leak.loads.map(|load| load.faults_per_second);
+        let is_faulting = own > peers.map(|rate| UNLIKE * rate);
+        let is_due_to_it = |other: &mut Finding| {
+            is_faulting
+                && is_lasting_latency(other)
+                && (&other.nodes, &other.program) == (&leak.nodes, &leak.program)
+                && cost(other) < own.unwrap_or(0.0) * LONGEST_FAULT_NS
+        };
+        let outliers = findings.extract_if(.., is_due_to_it).flat_map(|finding| finding.outliers).collect();
+        findings.push(Finding { outliers, ..leak });
+    }
 }
 
 /// What slows calls now, then what will or may, then mere load, then what is over.
@@ -161,6 +161,7 @@ fn finding(fault: Fault, node: Option<&str>, program: &str, since: u64, loads: &
         usual_points: 0,
         correlation: None,
         tail_share: None,
+        tcp: Default::default(),
     }
 }
 
@@ -344,11 +345,17 @@ fn load(counters: &Counters) -> Load {
         throttled: share(software.throttled_ns),
         faults_per_second: share(software.page_faults).map(|rate| rate * 1e9),
         ipc: counters.level(Level::Cpu).ok().and_then(|cpu| cpu.ipc()).map(|ipc| ipc as f32),
+        round_trip_ns: None,
     }
 }
 
 impl<'a> Loads<'a> {
-    fn of(nodes: &'a Nodes, recent: Window) -> Self {
+    fn of(nodes: &'a Nodes, recent: Window, context: &Context) -> Self {
+        // Only that of now is known.
+        let live = context.members.iter().filter(|_| recent.to == u64::MAX);
+        let round_trips = HashMap::<_, _>::from_iter(
+            live.filter_map(|member| Some((&*member.node.name, member.round_trip?.as_nanos() as f32))),
+        );
         let mut sums = BTreeMap::<_, Counters>::new();
         for (node, track) in nodes.iter().flat_map(|(name, node)| node.tracks.iter().map(move |track| (name, track))) {
             if let Some(counters) = track.counters(recent) {
@@ -358,8 +365,10 @@ impl<'a> Loads<'a> {
             }
         }
         let mut loads = BTreeMap::<_, BTreeMap<_, _>>::new();
-        sums.into_iter()
-            .for_each(|((program, node), sum)| _ = loads.entry(program).or_default().insert(node, load(&sum)));
+        for ((program, node), sum) in sums {
+            let round_trip_ns = round_trips.get(node).copied();
+            loads.entry(program).or_default().insert(node, Load { round_trip_ns, ..load(&sum) });
+        }
         Self(loads)
     }
 
@@ -381,6 +390,7 @@ impl<'a> Loads<'a> {
             throttled: usual(|load| load.throttled),
             faults_per_second: usual(|load| load.faults_per_second),
             ipc: usual(|load| load.ipc),
+            round_trip_ns: usual(|load| load.round_trip_ns),
         };
         [by_node.get(node).copied().unwrap_or_default(), peers]
     }

@@ -3,6 +3,7 @@
 mod agent;
 mod observe;
 mod operator;
+mod paths;
 mod peer;
 
 use std::collections::HashMap;

@@ -8,7 +8,7 @@ use ubdiag_protocol::clock::SECOND_NS;
 use ubdiag_protocol::link::{self, Connection};
 use ubdiag_protocol::message::{Answer, NodeRequest, Request, Response};
 use ubdiag_protocol::report::{
-    CoordinatorRow, Globs, NodeReport, NodeRow, NodesReport, PointsQuery, Scope, StatusReport, TraceReport,
+    CoordinatorRow, Globs, Moment, NodeReport, NodeRow, NodesReport, PointsQuery, Scope, StatusReport, TraceReport,
 };
 use ubdiag_protocol::trust::{Role, Secret, Token};
 
@@ -74,9 +74,13 @@ impl Coordinator {
             Request::Why(query) => {
                 let (nodes, rounds, held_since) =
                     (self.vitals.nodes(), self.captures.rounds(), self.captures.held_since());
-                self.query(move |view, context| query::why(view, context, &nodes, (&rounds, held_since), &query))
-                    .await
-                    .map(Response::Why)
+                let is_live = query.scope.to == Moment::Ago(0);
+                let run = move |view: &_, context: &_| query::why(view, context, &nodes, (&rounds, held_since), &query);
+                let mut report = self.query(run).await?;
+                if is_live {
+                    self.add_tcp_paths(&mut report.findings).await;
+                }
+                Ok(Response::Why(report))
             }
             Request::Diff(query) => {
                 let nodes = self.vitals.nodes();

@@ -34,18 +34,18 @@ fn golden_bytes() {
         version: "1".into(),
         aliases: Vec::new(),
     };
-    assert_eq!(framed(&hello), "0c0000000200 01 026e31 01016b0176 0131 00".replace(' ', ""));
-    let expected = "230000000200 02 09 04 fc00d2496b 07 00 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
+    assert_eq!(framed(&hello), "0c0000000300 01 026e31 01016b0176 0131 00".replace(' ', ""));
+    let expected = "230000000300 02 09 04 fc00d2496b 07 00 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
     assert_eq!(framed(&batch()), expected.replace(' ', ""));
     let query = PointsQuery { scope: Scope::last(300), selection: Selection::default(), by: GroupBy::Node };
-    assert_eq!(framed(&Request::Points(query)), "0e0000000200 00 00fb2c01 0000 00 00 00000000 01".replace(' ', ""));
-    assert_eq!(framed(&Answer::Err("no".into())), "04000000020001026e6f");
+    assert_eq!(framed(&Request::Points(query)), "0e0000000300 00 00fb2c01 0000 00 00 00000000 01".replace(' ', ""));
+    assert_eq!(framed(&Answer::Err("no".into())), "04000000030001026e6f");
 }
 
 #[test]
 fn frames_of_another_version_or_over_the_limit_are_refused_by_their_header() {
     assert!(matches!(codec::body_length([1, 0, 0, 0, 1, 0], Limit::Request), Err(CodecError::Version(1))));
-    assert!(matches!(codec::body_length([1, 0, 1, 0, 2, 0], Limit::Request), Err(CodecError::Oversized { .. })));
+    assert!(matches!(codec::body_length([1, 0, 1, 0, 3, 0], Limit::Request), Err(CodecError::Oversized { .. })));
 }
 
 #[test]

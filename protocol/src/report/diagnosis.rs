@@ -102,6 +102,28 @@ pub struct Load {
     pub throttled: Option<f32>,
     pub faults_per_second: Option<f32>,
     pub ipc: Option<f32>,
+    /// Between its node and the coordinator.
+    pub round_trip_ns: Option<f32>,
+}
+
+/// Sums over TCP connections, since they began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TcpPath {
+    pub connections: u64,
+    /// Of each connection's smoothed round trip.
+    pub round_trips_ns: u64,
+    /// With data.
+    pub segments: u64,
+    pub resent: u64,
+}
+
+impl TcpPath {
+    pub fn merge(&mut self, other: &Self) {
+        self.connections = self.connections.saturating_add(other.connections);
+        self.round_trips_ns = self.round_trips_ns.saturating_add(other.round_trips_ns);
+        self.segments = self.segments.saturating_add(other.segments);
+        self.resent = self.resent.saturating_add(other.resent);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -119,6 +141,16 @@ pub struct Finding {
     /// With the point that was asked about, and the share of that point's tail.
     pub correlation: Option<f32>,
     pub tail_share: Option<f32>,
+    /// Of a link or a target: its own connections, and for a link those of its two nodes to others.
+    pub tcp: [TcpPath; 2],
+}
+
+impl Finding {
+    /// Whether it is a slow link or target, which nothing on a node accounts for.
+    pub fn is_seen_by_callers(&self) -> bool {
+        let is_so = |first: &Outlier| !first.is_busy && matches!(first.place, Place::Target(_) | Place::Link { .. });
+        self.fault == Fault::Latency && self.outliers.first().is_some_and(is_so)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

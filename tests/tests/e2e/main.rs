@@ -20,6 +20,7 @@ mod mesh;
 mod nemesis;
 mod profile;
 mod raw_agent;
+mod simulated;
 mod storage;
 mod timeline;
 mod users;
