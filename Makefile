@@ -5,7 +5,7 @@ CARGO_BUILD ?= $(CARGO) build
 ARCHES ?= x86_64 aarch64
 BUILT := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build install packages examples demo test soak test-rollout test-aarch64 lint format header reference bench
+.PHONY: build install packages examples demo test soak test-rollout test-aarch64 lint format header reference screenshot bench
 
 build:
 	$(CARGO_BUILD) --locked --release -p ubdiag-cli
@@ -59,6 +59,10 @@ header:
 reference:
 	$(CARGO) run --locked --release -p ubdiag-cli -- manual $(BUILT)/manual
 	cp $(BUILT)/manual/commands.md docs/
+
+screenshot:
+	scripts/setup.sh test
+	$(CARGO) run --locked -p ubdiag-tests --bin screenshots
 
 bench:
 	scripts/setup.sh bench

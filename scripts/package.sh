@@ -30,7 +30,8 @@ lay_out() {
     install -D -m 644 -t "$1/usr/share/zsh/$3" "$work/manual/_ubdiag"
     install -D -m 644 -t "$1/usr/share/fish/vendor_completions.d" "$work/manual/ubdiag.fish"
     install -D -m 644 -t "$1/usr/share/doc/ubdiag" README.md CHANGELOG.md LICENSE-*
-    install -D -m 644 -t "$1/usr/share/doc/ubdiag/docs" docs/*.md
+    install -D -m 644 -t "$1/usr/share/doc/ubdiag/docs" docs/*.md docs/*.png
+    install -D -m 644 -t "$1/usr/share/doc/ubdiag/packaging" packaging/prometheus-rules.yml
 }
 
 lay_out "$work/rpm" lib64 site-functions

@@ -8,7 +8,8 @@ use tracing_subscriber::prelude::*;
 
 use crate::args::daemons::{Agent, Coordinator, Daemon, Loadgen, labels};
 use crate::config::Config;
-use crate::{render, stop};
+use crate::render::{self, progress};
+use crate::stop;
 
 pub fn agent(options: Agent) -> Result<()> {
     start_log(&options.daemon);
@@ -30,13 +31,26 @@ pub fn agent(options: Agent) -> Result<()> {
 
 pub fn coordinator(options: Coordinator) -> Result<()> {
     start_log(&options.daemon);
-    let Coordinator { data_dir, listen, advertise, history_bytes, recover, new_admin, daemon } = options;
+    let Coordinator {
+        data_dir,
+        listen,
+        advertise,
+        history_bytes,
+        metrics,
+        metrics_by,
+        metrics_series,
+        recover,
+        new_admin,
+        daemon,
+    } = options;
+    let (by, most_series) = (metrics_by.unwrap_or_default(), metrics_series as usize);
     let coordinator = ubdiag_coordinator::Options {
         data_dir,
         listen,
         advertise,
         token: daemon.token()?,
         history_bytes,
+        metrics: metrics.map(|address| ubdiag_coordinator::MetricsOptions { address, by, most_series }),
         recover,
         new_admin,
         on_beat: tell_systemd,
@@ -63,12 +77,13 @@ pub fn loadgen(options: Loadgen) -> Result<()> {
     let token =
         options.daemon.token()?.context("loadgen needs an agent token; pass --join TOKEN, or set UBDIAG_JOIN_TOKEN")?;
     let (nodes, labels) = (options.nodes as usize, labels(&options.label)?);
+    let duration = options.daemon.lifetime.duration;
     let calls = stop::block_on(async {
         ubdiag_agent::loadgen::run(
             token,
             nodes,
             labels,
-            stop::after(options.daemon.lifetime.duration),
+            progress::during(progress::timed("Reporting", duration), stop::after(duration)),
             stop::on_signal()?,
         )
         .await

@@ -11,6 +11,7 @@ mod manual;
 mod observe;
 mod render;
 mod stop;
+mod web;
 
 use std::process::ExitCode;
 

@@ -4,7 +4,7 @@ mod chores;
 mod copy;
 mod recovery;
 
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +21,7 @@ use ubdiag_protocol::{codec, files};
 use crate::control::{self, Change, ChangeError, Command, Control, State};
 use crate::history::History;
 use crate::identity::{Identity, default_address};
+use crate::metrics::{Exporter, MetricsOptions};
 use crate::peers::{PeerRequest, Peers};
 use crate::serve::Coordinator;
 
@@ -35,6 +36,7 @@ pub struct Options {
     pub advertise: Option<String>,
     pub token: Option<Token>,
     pub history_bytes: u64,
+    pub metrics: Option<MetricsOptions>,
     /// Only prepares this coordinator to be the sole member of the cluster that its data directory describes.
     pub recover: bool,
     /// Writes a usable admin file, for when all operators' files are lost.
@@ -59,6 +61,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         let address = advertised.map_or_else(|| default_address(socket.local_addr()?), Ok)?;
         return recovery::prepare(directory, address).await;
     }
+    let metrics = options.metrics.as_ref().map(Exporter::bind).transpose()?;
     tokio::pin!(stop);
     let (identity, clock) = tokio::select! {
         identified = identify(&options, &socket) => identified?,
@@ -83,7 +86,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     }
     let accepting = tokio::spawn(coordinator.clone().accept(endpoint.clone()));
     let outcome = tokio::select! {
-        failed = serve(&coordinator, &endpoint, &options) => failed,
+        failed = serve(&coordinator, &endpoint, metrics, &options) => failed,
         () = stop => Ok(()),
     };
     // Lets the answer out, if this coordinator has just removed itself.
@@ -149,7 +152,12 @@ async fn identify(options: &Options, socket: &UdpSocket) -> Result<(Arc<Identity
 }
 
 /// Returns only with an error.
-async fn serve(coordinator: &Arc<Coordinator>, endpoint: &Endpoint, options: &Options) -> Result<()> {
+async fn serve(
+    coordinator: &Arc<Coordinator>,
+    endpoint: &Endpoint,
+    metrics: Option<(Arc<Exporter>, TcpListener)>,
+    options: &Options,
+) -> Result<()> {
     let (directory, identity) = (&options.data_dir, &coordinator.identity);
     let mut chores = JoinSet::new();
     chores.spawn(chores::follow_peers(coordinator.clone(), directory.clone()));
@@ -175,7 +183,11 @@ async fn serve(coordinator: &Arc<Coordinator>, endpoint: &Endpoint, options: &Op
     tracing::info!("coordinator is listening on {} as {}", endpoint.local_addr()?, identity.address());
     chores.spawn(chores::guard_access(coordinator.clone()));
     chores.spawn(crate::capture::run(coordinator.clone()));
-    chores.spawn(chores::seal(coordinator.clone(), history.clone(), options.on_beat));
+    let exporter = metrics.as_ref().map(|(exporter, _)| exporter.clone());
+    chores.spawn(chores::seal(coordinator.clone(), history.clone(), exporter, options.on_beat));
+    if let Some((exporter, listener)) = metrics {
+        chores.spawn(exporter.serve(coordinator.clone(), listener));
+    }
     chores.spawn(chores::roll_up(coordinator.clone(), history.clone()));
     chores.spawn(chores::keep_vitals(coordinator.clone(), directory.clone()));
     chores.spawn(chores::ask_for_resending(coordinator.clone(), history));

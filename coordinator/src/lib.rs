@@ -5,8 +5,10 @@ pub mod capture;
 mod control;
 mod daemon;
 pub mod history;
+pub mod http;
 mod identity;
 mod ingest;
+mod metrics;
 mod nodes;
 mod peers;
 pub mod query;
@@ -14,3 +16,4 @@ mod serve;
 pub mod vitals;
 
 pub use daemon::{Options, run};
+pub use metrics::MetricsOptions;

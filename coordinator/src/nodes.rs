@@ -25,6 +25,7 @@ struct Entry {
     aliases: Arc<[String]>,
     connection: Option<Connection>,
     clock: Option<NodeClock>,
+    certificate_expires_at: Option<u64>,
     reported_until: Option<u64>,
     is_sending_backlog: bool,
     quota: Arc<Mutex<Quota>>,
@@ -38,6 +39,7 @@ impl Entry {
             aliases: Arc::default(),
             connection: None,
             clock: None,
+            certificate_expires_at: None,
             reported_until: None,
             is_sending_backlog: false,
             quota: Arc::default(),
@@ -89,8 +91,10 @@ impl Nodes {
         }
     }
 
-    pub fn note_clock(&self, name: &str, clock: Option<NodeClock>) {
-        self.0.lock().get_mut(name).into_iter().for_each(|entry| entry.clock = clock);
+    pub fn note_ping(&self, name: &str, clock: Option<NodeClock>, certificate_expires_at: u64) {
+        if let Some(entry) = self.0.lock().get_mut(name) {
+            (entry.clock, entry.certificate_expires_at) = (clock, Some(certificate_expires_at));
+        }
     }
 
     pub fn note_batch(&self, name: &str, until: u64) {
@@ -167,6 +171,7 @@ impl Nodes {
                 address: connection.map(|connection| connection.remote_address().ip().to_canonical().to_string()),
                 silent_seconds: entry.and_then(|entry| entry.reported_until).map(|until| now.saturating_sub(until)),
                 clock: connection.and(entry).and_then(|entry| entry.clock),
+                certificate_expires_at: entry.and_then(|entry| entry.certificate_expires_at),
             }
         });
         rows.collect()

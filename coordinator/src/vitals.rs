@@ -107,6 +107,7 @@ impl Store {
             program: track.program.clone(),
             levels: track.last().levels,
             counters: track.counters(window),
+            samples: track.within(window).iter().map(|sample| (sample.second, sample.levels)).collect(),
             holders: track
                 .last()
                 .holders

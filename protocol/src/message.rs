@@ -13,10 +13,10 @@ use crate::batch::{Batch, NameSet, Receipts};
 use crate::capture::{Fetch, Fetched, Nominations};
 use crate::clock::Reading;
 use crate::report::{
-    Check, CorrelationReport, DiagnosisQuery, DiffQuery, DiffReport, GrowthQuery, GrowthReport, HistoryReport, JobId,
-    Labels, NodeClock, NodeReport, Nodes, NodesReport, Observed, ObservedNodes, OutliersReport, PointQuery,
-    PointsQuery, PointsReport, ProcessReport, RulesReport, Scope, ShowReport, ShowRequest, StatusReport, Step,
-    TailReport, TcpPath, TraceReport, WhyReport,
+    Check, CorrelationReport, DiagnosisQuery, DiffQuery, DiffReport, GrowthQuery, GrowthReport, HeatMap, HeatMapQuery,
+    HistoryQuery, HistoryReport, JobId, Labels, NodeClock, NodeReport, Nodes, NodesReport, Observed, ObservedNodes,
+    OutliersReport, PointQuery, PointsQuery, PointsReport, ProcessReport, RulesReport, Scope, ShowReport, ShowRequest,
+    StatusReport, Step, TailReport, TcpPath, TraceReport, WhyReport,
 };
 use crate::trust::{Members, Role, Secret};
 use crate::vitals::{Rule, Vitals};
@@ -81,10 +81,7 @@ pub enum Downstream {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Points(PointsQuery),
-    History {
-        query: PointsQuery,
-        step_seconds: Option<u64>,
-    },
+    History(HistoryQuery),
     Nodes(Scope),
     Node {
         name: String,
@@ -134,6 +131,7 @@ pub enum Request {
     Outliers(DiagnosisQuery),
     Why(DiagnosisQuery),
     Diff(Box<DiffQuery>),
+    HeatMap(HeatMapQuery),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -175,6 +173,7 @@ pub enum Response {
     Outliers(OutliersReport),
     Why(WhyReport),
     Diff(Box<DiffReport>),
+    HeatMap(HeatMap),
     TcpPaths(Vec<(std::net::IpAddr, TcpPath)>),
 }
 
@@ -185,7 +184,8 @@ impl Request {
     pub fn is_allowed_for(&self, role: Role) -> bool {
         match self {
             Self::Points(_)
-            | Self::History { .. }
+            | Self::History(_)
+            | Self::HeatMap(_)
             | Self::Nodes(_)
             | Self::Node { .. }
             | Self::Status

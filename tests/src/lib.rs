@@ -1,10 +1,13 @@
 //! The harness of the end-to-end tests and the benchmarks: real processes, on test hosts where root allows.
 
+pub mod browser;
 pub mod busy;
 pub mod cgroup;
 pub mod cluster;
+pub mod demo;
 pub mod heap;
 pub mod host;
+pub mod http;
 pub mod network;
 pub mod process;
 pub mod relay;

@@ -8,7 +8,7 @@ use ubdiag_protocol::trust::Role;
 use ubdiag_protocol::vitals::Collector;
 
 use super::observe::{Across, Caches, Memory, Sampling};
-use super::{Format, OperatorFile, Refresh, Rows, values};
+use super::{Format, Lifetime, OperatorFile, Refresh, Rows, values};
 
 const DEFAULT_SECONDS: u64 = 300;
 
@@ -46,6 +46,9 @@ pub enum Command {
         /// What the sparklines show
         #[arg(long, default_value = "p99")]
         metric: crate::render::history::Metric,
+        /// Give each step's histogram too, in quarters of a power of two
+        #[arg(long, requires = "json")]
+        histograms: bool,
         #[command(flatten)]
         report: Report,
     },
@@ -63,6 +66,27 @@ pub enum Command {
     /// What has changed between two periods, labels or builds
     #[command(after_help = "Example: ubdiag cluster diff --before a..b --after c..d --fail-above 10%")]
     Diff(Diff),
+    /// Serve a web page with these reports on loopback, and print its address
+    #[command(after_help = "Example: ubdiag cluster ui --port 7421")]
+    Ui {
+        /// The TCP port [default: a free one]
+        #[arg(long, default_value_t, hide_default_value = true)]
+        port: u16,
+        #[command(flatten)]
+        lifetime: Lifetime,
+    },
+    /// Write the web page's views as one file that opens offline
+    #[command(after_help = "Example: ubdiag cluster report --last 15m -o incident.html")]
+    Report(WebReport),
+    /// The web page's heat maps, as JSON
+    #[command(hide = true)]
+    HeatMap {
+        point: Option<String>,
+        #[arg(long)]
+        links: bool,
+        #[command(flatten)]
+        search: Search,
+    },
     /// The calls that name a peer, by caller and peer
     #[command(after_help = "Example: ubdiag cluster links --filter Client.Transfer --sort p99")]
     Links {
@@ -241,6 +265,21 @@ pub struct Report {
     pub rows: Rows,
     #[command(flatten)]
     pub format: Format,
+}
+
+#[derive(Args)]
+pub struct WebReport {
+    /// The file to write
+    #[arg(short, long, value_name = "FILE.html", value_parser = crate::export::checked_path)]
+    pub output: std::path::PathBuf,
+    /// Also profile the watched programs, for this long. It needs an admin
+    #[arg(long, value_name = "DURATION", value_parser = values::seconds)]
+    pub profile: Option<u64>,
+    /// Only nodes with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
+    pub label: Option<(String, String)>,
+    #[command(flatten)]
+    pub window: Window,
 }
 
 #[derive(Args, Clone, Default)]

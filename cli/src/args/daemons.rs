@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use ubdiag_protocol::report::Labels;
+use ubdiag_protocol::report::{GroupBy, Labels};
 use ubdiag_protocol::trust::Token;
 
 use super::local::RegionChoice;
@@ -66,6 +66,15 @@ pub struct Coordinator {
     /// The most disk that history may take. The oldest fine data goes first
     #[arg(long, value_name = "SIZE", default_value = "32GiB", value_parser = values::bytes)]
     pub history_bytes: u64,
+    /// Serve Prometheus metrics on this TCP address, to anyone who can reach it, such as 127.0.0.1:9420
+    #[arg(long, value_name = "ADDR", value_parser = values::tcp_address)]
+    pub metrics: Option<String>,
+    /// A histogram for each node, or value of a label, and not only for each point
+    #[arg(long, value_name = "node|LABEL", value_parser = values::metrics_by, requires = "metrics")]
+    pub metrics_by: Option<GroupBy>,
+    /// The most histograms. Further calls are counted under (other)
+    #[arg(long, value_name = "N", default_value = "2000", value_parser = clap::value_parser!(u32).range(1..=50_000))]
+    pub metrics_series: u32,
     /// Prepare to be the only coordinator of the cluster in --data-dir, and exit: after a restore, or when a quorum is lost
     #[arg(long)]
     pub recover: bool,

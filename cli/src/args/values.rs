@@ -91,6 +91,20 @@ pub fn group_by(text: &str) -> Result<GroupBy, String> {
     }
 }
 
+pub fn metrics_by(text: &str) -> Result<GroupBy, &'static str> {
+    group_by(text)
+        .ok()
+        .filter(|by| matches!(by, GroupBy::Node | GroupBy::Label(_)))
+        .ok_or("expected node or a label's key")
+}
+
+/// As in Prometheus's own options, `:9420` is all interfaces.
+pub fn tcp_address(text: &str) -> Result<String, &'static str> {
+    let parts = text.trim().rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
+    let (host, port) = parts.ok_or("expected HOST:PORT, such as 127.0.0.1:9420")?;
+    Ok(format!("{}:{port}", if host.is_empty() { "0.0.0.0" } else { host }))
+}
+
 pub fn moment(text: &str) -> Result<Moment, String> {
     let text = text.trim();
     if text == "now" {

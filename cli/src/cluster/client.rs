@@ -9,7 +9,7 @@ use ubdiag_protocol::message::{Hello, Request, Response};
 use ubdiag_protocol::trust::{Credentials, Role, Token};
 
 use crate::args::OperatorFile;
-use crate::render;
+use crate::render::{self, progress};
 
 /// How long coordinators that are starting, or that drop the connection, are tried again.
 const PATIENCE: Duration = Duration::from_secs(8);
@@ -17,6 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(8);
 /// A coordinator whose disk hangs keeps its connections alive.
 const LONGEST_ANSWER: Duration = Duration::from_secs(120);
 
+#[derive(Clone)]
 pub struct Client {
     path: PathBuf,
     credentials: Credentials,
@@ -74,6 +75,14 @@ impl Client {
     }
 
     pub async fn call(&mut self, request: &Request) -> Result<Response> {
+        progress::during(
+            |elapsed| format!("Waiting for the cluster: {} s", elapsed.as_secs()),
+            self.call_patiently(request),
+        )
+        .await
+    }
+
+    async fn call_patiently(&mut self, request: &Request) -> Result<Response> {
         let began = Instant::now();
         loop {
             let (error, may_try_again) =

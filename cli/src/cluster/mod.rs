@@ -4,17 +4,18 @@ pub mod client;
 
 use anyhow::{Context, Result};
 use ubdiag_protocol::message::{Request, Response};
-use ubdiag_protocol::report::{GroupBy, GrowthQuery, PointsQuery, Scope};
+use ubdiag_protocol::report::{GroupBy, GrowthQuery, HeatMapQuery, HistoryQuery, PointsQuery, Scope};
 use ubdiag_protocol::vitals::Rule;
 
 use self::client::{Client, unexpected};
+use crate::args::Parsed;
 use crate::args::cluster::{Cluster, Collect, Command, Report};
 use crate::observe::cachestat::Cachestat;
 use crate::observe::memory::{MemPoint, Memstat};
 use crate::observe::profile::Profile;
 use crate::render::history::History;
 use crate::render::{self, Output, say, units};
-use crate::{observe, stop};
+use crate::{observe, stop, web};
 
 /// The window that the coverage of `cluster nodes` is about.
 const RECENT_SECONDS: u64 = 10;
@@ -35,33 +36,55 @@ pub fn run(Cluster { command, operator }: Cluster) -> Result<()> {
             Command::Login { token, name, force } => {
                 Client::login(&operator, &token.parse().map_err(anyhow::Error::msg)?, &name, force).await
             }
+            Command::Ui { port, lifetime } => web::serve(Client::open(&operator)?, port, lifetime.duration).await,
+            Command::Report(options) => web::write_report(&Client::open(&operator)?, &options).await,
             command => execute(command, &mut Client::open(&operator)?).await,
         }
     })
 }
 
-pub async fn execute(command: Command, client: &mut Client) -> Result<()> {
+/// Runs `ubdiag cluster WORDS`.
+pub async fn execute_words(words: impl IntoIterator<Item = String>, client: &mut Client) -> Result<()> {
+    match crate::args::parse(["cluster".into()].into_iter().chain(words).map(Into::into).collect()) {
+        Parsed::Run(command) => match *command {
+            crate::args::Command::Cluster(options) => execute(options.command, client).await,
+            _ => unreachable!("the first word is cluster"),
+        },
+        Parsed::Misuse(text) => {
+            anyhow::bail!("{}", text.lines().next().unwrap_or_default().trim_start_matches("Error: "))
+        }
+        _ => anyhow::bail!("that is no report"),
+    }
+}
+
+async fn execute(command: Command, client: &mut Client) -> Result<()> {
     match command {
-        Command::Login { .. } => unreachable!("login needs no operator's file"),
+        Command::Login { .. } | Command::Ui { .. } | Command::Report(_) => unreachable!("these are not one request"),
         Command::Show(report) => show(client, &report, &mut Output::new(&report.format)).await,
         Command::Watch { refresh, report } => {
             let (mut output, mut has_worked) = (Output::repeating(&report.format), false);
             let keep_trying = async || match show(client, &report, &mut output).await {
                 // An outage is when a watch is needed most.
                 Err(error) if has_worked && !error.is::<render::ReaderLeft>() => {
-                    render::warn(&format!("{error:#}"));
-                    Ok(())
+                    output.report_outage(&format!("{error:#}"))
                 }
                 outcome => outcome.map(|()| has_worked = true),
             };
             stop::repeat(refresh.interval, refresh.lifetime.duration, keep_trying).await
         }
-        Command::History { point, step, metric, mut report } => {
+        Command::History { point, step, metric, histograms, mut report } => {
             report.rows.filter = report.rows.filter.or(point);
             let query = report.query()?;
-            let mut history = ask!(client, Request::History { query: query.clone(), step_seconds: step }, Response::History(found) => found);
+            let asked = HistoryQuery { points: query.clone(), step_seconds: step, wants_histograms: histograms };
+            let mut history = ask!(client, Request::History(asked), Response::History(found) => found);
             report.rows.sort().apply(&mut history.whole.points);
             Output::new(&report.format).emit(&History { report: &history, by: &query.by, metric })
+        }
+        Command::HeatMap { point, links, search } => {
+            let query = HeatMapQuery { scope: search.scope()?, programs: search.programs(), point, is_of_links: links };
+            render::print(&render::heat_map::json(
+                &ask!(client, Request::HeatMap(query), Response::HeatMap(found) => found),
+            ))
         }
         Command::Links { window, nodes, rows, format } => {
             let report = Report { by: Some(GroupBy::Link), window, nodes, rows, format };

@@ -11,17 +11,16 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use clap::Parser;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::Instant;
 use ubdiag_protocol::message::{Request, Response};
 use ubdiag_protocol::report::{PointQuery, Scope};
 
+use crate::args::OperatorFile;
 use crate::args::daemons::Demo;
-use crate::args::{Command, OperatorFile};
 use crate::cluster::client::Client;
 use crate::render::requests::id_text;
-use crate::render::{print, say};
+use crate::render::{print, progress, say};
 use crate::{cluster, stop};
 
 const WARM_UP: Duration = Duration::from_secs(5);
@@ -54,7 +53,7 @@ pub fn run(options: &Demo) -> Result<()> {
         let (mut running, admin_file) = start(options)?;
         let tour = async {
             let end = Instant::now() + if options.keep { WARM_UP } else { options.duration.unwrap_or(WHOLE_RUN) };
-            tokio::time::sleep(WARM_UP).await;
+            progress::wait("Collecting", WARM_UP).await;
             tour(&mut Client::open(&OperatorFile { path: Some(admin_file.clone().into()) })?, end).await
         };
         tokio::select! {
@@ -104,7 +103,7 @@ async fn tour(client: &mut Client, end: Instant) -> Result<()> {
         .await?;
     if end > Instant::now() {
         say("Collecting a few more seconds, to find the same fault without request ids.")?;
-        tokio::time::sleep_until(end).await;
+        progress::wait("Collecting", end - Instant::now()).await;
         step(client, "What moves with the reads' latency:", "cluster correlate Client.Get").await?;
     }
     step(client, "And in one command, which is told nothing:", "cluster why").await
@@ -112,10 +111,7 @@ async fn tour(client: &mut Client, end: Instant) -> Result<()> {
 
 async fn step(client: &mut Client, title: &str, words: &str) -> Result<()> {
     print(&format!("\n{title}\n$ ubdiag {}\n", words.replace("Store.*", "'Store.*'")))?;
-    match Command::try_parse_from(["ubdiag"].into_iter().chain(words.split(' ')))? {
-        Command::Cluster(options) => cluster::execute(options.command, client).await,
-        _ => bail!("the demo shows only cluster commands"),
-    }
+    cluster::execute_words(words.split(' ').skip(1).map(String::from), client).await
 }
 
 fn suggest(admin_file: &str, supervisor: u32) -> Result<()> {
@@ -123,6 +119,7 @@ fn suggest(admin_file: &str, supervisor: u32) -> Result<()> {
     let (file, ubdiag) = (quote(admin_file)?, quote(&std::env::current_exe()?.to_string_lossy())?);
     let commands = [
         "cluster why",
+        "cluster ui",
         "cluster watch --last 5s",
         "cluster history 'Store.*'",
         "cluster show --by process",

@@ -19,7 +19,7 @@ use self::launch::Launched;
 use self::place::{Answer, Place};
 use crate::args::observe::{Across, Common, OneHost};
 use crate::cluster::client::Client;
-use crate::render::{self, Output};
+use crate::render::{self, Output, progress};
 use crate::stop;
 
 /// Of a job on many nodes that has no standing figures to fall back on.
@@ -164,10 +164,19 @@ impl<'a, V: View> Session<'a, V> {
         };
         render::print_to_stderr(&format!("ubdiag: attached to {}{until}\n", render::safe(&whom)));
         self.launched.as_ref().map(Launched::release).transpose()?;
-        let followed = tokio::select! {
-            () = interrupted => Ok(()),
-            () = stop::after(duration) => Ok(()),
-            followed = self.follow(interval) => followed,
+        // Reports on the way are progress enough, and a launched program has the terminal.
+        let is_silent = interval.is_none() && self.launched.is_none();
+        let following = async {
+            tokio::select! {
+                () = interrupted => Ok(()),
+                () = stop::after(duration) => Ok(()),
+                followed = self.follow(interval) => followed,
+            }
+        };
+        let followed = if is_silent {
+            progress::during(progress::timed("Measuring", duration), following).await
+        } else {
+            following.await
         };
         // Also after a failure, so that the probes come out at once.
         let finished = followed.and(self.place.ask(Step::Finish(apart)).await)?;
@@ -231,7 +240,7 @@ impl<'a, V: View> Session<'a, V> {
         let notes =
             self.notes.iter().cloned().chain(notes::condense(failures.chain(observed.notes).collect())).collect();
         if is_last {
-            self.output.stop_repeating()?;
+            self.output.stop_repeating();
         }
         self.view.show(
             observed.findings,

@@ -79,7 +79,7 @@ pub fn framed(name: &'static str, report: &PointsReport) -> Page {
     let capped = is_capped.then(|| {
         "Note: (other) is the points of nodes that have more than 8,192 in an hour; --by node names them".into()
     });
-    Page::new(name).line(window_line(report.window)).lines(coverage_lines(&report.coverage)).lines(capped).line("")
+    Page::new(name).line(window_line(report.window)).coverage(&report.coverage).lines(capped).line("")
 }
 
 /// The columns that say which series and group a row is of.
@@ -180,6 +180,7 @@ fn node_json(node: &NodeRow) -> Value {
         "clock_offset_ns": node.clock.map(|clock| clock.offset_ns),
         "clock_bound_ns": node.clock.map(|clock| clock.bound_ns),
         "clock_drift_ppb": node.clock.and_then(|clock| clock.drift_ppb),
+        "certificate_expires_ns": node.certificate_expires_at.map(to_ns),
     })
 }
 
@@ -220,7 +221,7 @@ fn nodes_table(nodes: &[NodeRow]) -> Table {
 
 impl Report for NodesReport {
     fn page(&self) -> Page {
-        Page::new("ubdiag_cluster_nodes").lines(coverage_lines(&self.coverage)).line("").table(nodes_table(&self.nodes))
+        Page::new("ubdiag_cluster_nodes").coverage(&self.coverage).line("").table(nodes_table(&self.nodes))
     }
 
     fn json(&self) -> String {
@@ -374,10 +375,8 @@ impl Report for StatusReport {
             "none (no quorum: reports work, but nothing can enrol or change)"
         });
         let coverage = Coverage { notes: Vec::new(), ..self.coverage.clone() };
-        let page = Page::new("ubdiag_cluster_status")
-            .line(format!("Leader: {leader}"))
-            .lines(coverage_lines(&coverage))
-            .lines(problems);
+        let page =
+            Page::new("ubdiag_cluster_status").line(format!("Leader: {leader}")).coverage(&coverage).lines(problems);
         let (mut operators, mut marks) = (texts(&["Operator", "Role"]), texts(&["Mark", "Time"]));
         for (name, role, is_revoked) in &self.operators {
             operators.push_numbered([name.clone(), if *is_revoked { "revoked".into() } else { role.to_string() }]);

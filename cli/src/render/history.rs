@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::ser::SerializeMap;
 use serde_json::Value;
-use ubdiag_protocol::report::{GroupBy, HistoryReport, PointRow, Window};
+use ubdiag_protocol::report::{Bins, GroupBy, HistoryReport, PointRow, Window};
 use ubdiag_protocol::summary::{Figures, Percentile};
 
 use super::cluster::{coverage_json, framed, key_cells, key_columns, marks_json, point_json, to_ns, window_json};
@@ -66,6 +66,13 @@ impl History<'_> {
     }
 }
 
+/// Its least and greatest nanoseconds, and its calls.
+fn bin_json(&(bin, calls): &(u16, u64)) -> [u64; 3] {
+    let first =
+        (usize::from(bin) * HistoryReport::BUCKETS_PER_BIN).min(ubdiag_buckets::COUNT - HistoryReport::BUCKETS_PER_BIN);
+    [ubdiag_buckets::lowest(first), ubdiag_buckets::highest(first + HistoryReport::BUCKETS_PER_BIN - 1), calls]
+}
+
 impl Report for History<'_> {
     fn page(&self) -> Page {
         let (HistoryReport { whole, steps, marks, .. }, metric) = (self.report, self.metric);
@@ -117,12 +124,15 @@ impl Report for History<'_> {
 
     fn json(&self) -> String {
         /// A gap is `null`.
-        struct Step<'a>(Window, &'a Figures);
+        struct Step<'a>(Window, &'a Figures, Option<&'a Bins>);
         impl Serialize for Step<'_> {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 let mut map = serializer.serialize_map(None)?;
                 map.serialize_entry("from_ns", &to_ns(self.0.from))?;
                 serialize_figures(&mut map, self.1)?;
+                if let Some(bins) = self.2 {
+                    map.serialize_entry("histogram", &Vec::from_iter(bins.iter().map(bin_json)))?;
+                }
                 map.end()
             }
         }
@@ -141,9 +151,13 @@ impl Report for History<'_> {
             points: Vec<Row<'a>>,
         }
         let HistoryReport { whole, steps, marks, .. } = self.report;
-        let row = |row| Row {
-            whole: point_json(row, self.by, whole.window),
-            series: self.steps_of(row).map(|(step, figures)| Some(Step(step, figures?))).collect(),
+        let row = |row| {
+            let (whole, steps) = (point_json(row, self.by, whole.window), self.steps_of(row).enumerate());
+            let bins = self.report.histograms.get(&(row.series.clone(), row.group.clone()));
+            let step = |(at, (step, figures)): (usize, (_, Option<_>))| {
+                Some(Step(step, figures?, bins.and_then(|bins| bins.get(at))))
+            };
+            Row { whole, series: steps.map(step).collect() }
         };
         to_json(&Json {
             window: window_json(whole.window),

@@ -5,26 +5,33 @@ pub mod counters;
 mod csv;
 pub mod diff;
 pub mod doctor;
+pub mod heat_map;
 pub mod history;
 pub mod memory;
 mod observed;
 mod outliers;
+mod output;
 pub mod points;
 pub mod profile;
+pub mod progress;
 pub mod requests;
 mod table;
+mod terminal;
 pub mod timeline;
 pub mod units;
 mod why;
 
 use std::borrow::Cow;
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::cell::RefCell;
+use std::io::{ErrorKind, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use anstyle::Style;
 use anyhow::{Context, Result};
+pub use output::Output;
 pub use table::{Column, Table, cut};
-
-use crate::args::Format;
+use terminal::Terminal;
+use ubdiag_protocol::report::Coverage;
 
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
@@ -49,7 +56,24 @@ macro_rules! silent_error {
 }
 silent_error!(ReaderLeft, AlreadySaid);
 
+tokio::task_local! {
+    static CAPTURED: RefCell<String>;
+}
+
+/// Runs `command`, and returns what it would have printed.
+pub async fn capture(command: impl Future<Output = Result<()>>) -> Result<String> {
+    CAPTURED.scope(RefCell::default(), async { command.await.map(|()| CAPTURED.with(RefCell::take)) }).await
+}
+
+fn is_captured() -> bool {
+    CAPTURED.try_with(|_| ()).is_ok()
+}
+
 pub fn print(text: &str) -> Result<()> {
+    if CAPTURED.try_with(|captured| captured.borrow_mut().push_str(text)).is_ok() {
+        return Ok(());
+    }
+    progress::erase();
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
@@ -62,7 +86,10 @@ pub fn say(line: &str) -> Result<()> {
 }
 
 pub fn print_to_stderr(text: &str) {
-    let _ = std::io::stderr().write_all(text.as_bytes());
+    if !is_captured() {
+        progress::erase();
+        let _ = std::io::stderr().write_all(text.as_bytes());
+    }
 }
 
 pub fn warn(message: &str) {
@@ -123,7 +150,7 @@ pub struct Page {
 }
 
 pub enum Part {
-    Line(String),
+    Line(String, Style),
     Table(Table),
 }
 
@@ -132,13 +159,23 @@ impl Page {
         Self { name, parts: Vec::new() }
     }
 
-    pub fn line(mut self, line: impl Into<String>) -> Self {
-        self.parts.push(Part::Line(line.into()));
+    pub fn line(self, line: impl Into<String>) -> Self {
+        self.styled(Style::new(), [line.into()])
+    }
+
+    pub fn styled(mut self, style: Style, lines: impl IntoIterator<Item = String>) -> Self {
+        self.parts.extend(lines.into_iter().map(|line| Part::Line(line, style)));
         self
     }
 
+    /// The lines that say which nodes a report covers. All but the first are reasons for doubt.
+    pub fn coverage(self, coverage: &Coverage) -> Self {
+        let mut lines = cluster::coverage_lines(coverage).into_iter();
+        self.lines(lines.next()).styled(terminal::WARNING, lines)
+    }
+
     pub fn lines(self, lines: impl IntoIterator<Item = String>) -> Self {
-        lines.into_iter().fold(self, Self::line)
+        self.styled(Style::new(), lines)
     }
 
     pub fn table(mut self, table: Table) -> Self {
@@ -150,89 +187,14 @@ impl Page {
         self.parts.iter().filter_map(|part| if let Part::Table(table) = part { Some(table) } else { None })
     }
 
-    fn text(&self) -> String {
-        let width = rustix::termios::tcgetwinsize(std::io::stdout())
-            .ok()
-            .map(|size| usize::from(size.ws_col))
-            .filter(|&width| width > 0);
+    fn text(&self, terminal: Terminal) -> String {
         let mut text = String::new();
         for part in &self.parts {
             match part {
-                Part::Line(line) => text.extend([&*safe(line), "\n"]),
-                Part::Table(table) => table.write(&mut text, width),
+                Part::Line(line, style) => terminal.write_line(&mut text, &safe(line), *style),
+                Part::Table(table) => table.write(&mut text, terminal),
             }
         }
         text
-    }
-}
-
-/// Where one command's reports go. A command that repeats keeps one CSV file.
-pub struct Output {
-    is_json: bool,
-    csv: Option<csv::Writer>,
-    is_repeating: bool,
-}
-
-impl Output {
-    pub fn new(format: &Format) -> Self {
-        Self { is_json: format.json, csv: format.csv.clone().map(csv::Writer::new), is_repeating: false }
-    }
-
-    pub fn repeating(format: &Format) -> Self {
-        Self { is_repeating: true, ..Self::new(format) }
-    }
-
-    pub fn is_json(&self) -> bool {
-        self.is_json
-    }
-
-    pub fn repeat(&mut self) {
-        self.is_repeating = true;
-    }
-
-    /// The last report is printed whole, in place of the screen that was drawn over.
-    pub fn stop_repeating(&mut self) -> Result<()> {
-        let has_drawn = std::mem::take(&mut self.is_repeating) && !self.is_json && std::io::stdout().is_terminal();
-        if has_drawn { print("\x1b[H\x1b[J") } else { Ok(()) }
-    }
-
-    /// The file is written first, so that it is whole even if the reader of the table has left.
-    pub fn emit(&mut self, report: &impl Report) -> Result<()> {
-        let page = (self.csv.is_some() || !self.is_json).then(|| report.page());
-        if let Some((csv, page)) = self.csv.as_mut().zip(page.as_ref()) {
-            let written = match report.csv_table() {
-                Some(table) => csv.append(page.name, [&table]),
-                None => csv.append(page.name, page.tables()),
-            };
-            if let Err(error) = written {
-                warn(&format!("warning: {error:#}"));
-                self.csv = None;
-            }
-        }
-        match page.filter(|_| !self.is_json) {
-            None => print(&(report.json() + "\n")),
-            // Drawing over the last screen, and not clearing it first, is what avoids flicker.
-            Some(page) if self.is_repeating && std::io::stdout().is_terminal() => {
-                print(&format!("\x1b[H{}\x1b[J", fit_height(&page.text()).replace('\n', "\x1b[K\n")))
-            }
-            Some(page) => print(&page.text()),
-        }
-    }
-}
-
-/// What scrolled off the top could not be drawn over.
-fn fit_height(text: &str) -> Cow<'_, str> {
-    let Ok(size) = rustix::termios::tcgetwinsize(std::io::stdout()) else { return text.into() };
-    let (room, mut used) = (usize::from(size.ws_row).saturating_sub(2), 0);
-    let fits = |line: &&str| {
-        used += unicode_width::UnicodeWidthStr::width(*line).div_ceil(usize::from(size.ws_col).max(1)).max(1);
-        used <= room
-    };
-    let shown: Vec<_> = text.lines().take_while(fits).collect();
-    match text.lines().count() - shown.len() {
-        hidden if hidden > 0 && room > 0 => {
-            format!("{}\n({hidden} more lines; narrow with --filter or --sort)\n", shown.join("\n")).into()
-        }
-        _ => text.into(),
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use ubdiag_protocol::report::{Apart, Frame, Origin, ProcessName};
 
-use super::cluster::{coverage_json, coverage_lines, window_json, window_line};
+use super::cluster::{coverage_json, window_json, window_line};
 use super::{Column, Page, object, to_json};
 use crate::observe::About;
 
@@ -11,9 +11,7 @@ impl About {
     /// `names` are those of the CSV file on one host and in the cluster.
     pub fn page(&self, names: [&'static str; 2]) -> Page {
         match &self.coverage {
-            Some(coverage) => {
-                Page::new(names[1]).lines(self.window.map(window_line)).lines(coverage_lines(coverage)).line("")
-            }
+            Some(coverage) => Page::new(names[1]).lines(self.window.map(window_line)).coverage(coverage).line(""),
             None => Page::new(names[0]),
         }
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use ubdiag_protocol::report::{Outlier, OutliersReport, Place};
 
-use super::cluster::{coverage_json, coverage_lines, to_ns, window_json, window_line};
+use super::cluster::{coverage_json, to_ns, window_json, window_line};
 use super::requests::stage_json;
 use super::{Column, Page, Report, Table, to_json, units};
 
@@ -67,7 +67,7 @@ impl Report for OutliersReport {
     fn page(&self) -> Page {
         let page = Page::new("ubdiag_cluster_outliers")
             .line(window_line(self.window))
-            .lines(coverage_lines(&self.coverage))
+            .coverage(&self.coverage)
             .line(basis_line(self));
         if self.outliers.is_empty() {
             return page.lines((self.compared > 0).then(|| "No node stands out from its peers.".into()));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use ubdiag_protocol::capture::Outcome;
 use ubdiag_protocol::report::{Cause, CorrelationReport, Series, TailReport, TailRow, Trace, TraceReport, TraceStage};
 
-use super::cluster::{coverage_json, coverage_lines, window_json, window_line};
+use super::cluster::{coverage_json, window_json, window_line};
 use super::units::{self, optional_ns, short_ns};
 use super::{Column, Page, Report, Table, to_json};
 
@@ -31,10 +31,8 @@ pub fn stage_json(node: Option<&str>, series: &Series, rest: Value) -> Value {
 
 impl Report for CorrelationReport {
     fn page(&self) -> Page {
-        let page = Page::new("ubdiag_cluster_correlate")
-            .line(window_line(self.window))
-            .lines(coverage_lines(&self.coverage))
-            .line("");
+        let page =
+            Page::new("ubdiag_cluster_correlate").line(window_line(self.window)).coverage(&self.coverage).line("");
         let (name, tried) =
             (self.series.name(), format!("of {} pairs of a node and a point, over {} steps", self.pairs, self.steps));
         let names = ["Node", "Program", "Module", "Point"].map(|header| Column::text(header, 0));
@@ -94,8 +92,7 @@ fn totals<'a>(rows: impl Iterator<Item = &'a TailRow> + Clone) -> (u64, Option<u
 
 impl Report for TailReport {
     fn page(&self) -> Page {
-        let page =
-            Page::new("ubdiag_cluster_tail").line(window_line(self.window)).lines(coverage_lines(&self.coverage));
+        let page = Page::new("ubdiag_cluster_tail").line(window_line(self.window)).coverage(&self.coverage);
         if self.requests == 0 {
             return page;
         }
@@ -245,7 +242,7 @@ fn waterfall(trace: &Trace) -> Table {
 
 impl Report for TraceReport {
     fn page(&self) -> Page {
-        let page = Page::new("ubdiag_cluster_trace").lines(coverage_lines(&self.coverage)).line("");
+        let page = Page::new("ubdiag_cluster_trace").coverage(&self.coverage).line("");
         self.traces.iter().zip(1..).fold(page, |page, (trace, number)| {
             let (start_ns, length_ns) = extent_ns(trace);
             let which =

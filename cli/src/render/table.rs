@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 
+use anstyle::Style;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::safe;
+use super::terminal::{FAINT, HEADING, Terminal};
 
 /// No name is cut to less than this.
 const NARROWEST: usize = 7;
@@ -84,7 +86,8 @@ impl Table {
         self.cells.chunks(self.columns.len())
     }
 
-    pub fn write<'a>(&'a self, out: &mut String, terminal_width: Option<usize>) {
+    pub fn write<'a>(&'a self, out: &mut String, terminal: Terminal) {
+        let terminal_width = terminal.width;
         let mut widths: Vec<_> = self.columns.iter().map(|column| column.width.max(width_of(&column.header))).collect();
         for row in self.rows().filter(|_| !self.is_fixed) {
             widths.iter_mut().zip(row).for_each(|(width, cell)| *width = width_of(cell).max(*width));
@@ -108,7 +111,9 @@ impl Table {
         {
             widths[at] -= 1;
         }
-        let mut write_line = |cell: &dyn Fn(usize) -> (Cow<'a, str>, bool)| {
+        let mut write_line = |style, cell: &dyn Fn(usize) -> (Cow<'a, str>, bool)| {
+            let [begin, end] = terminal.codes(style);
+            out.push_str(&begin);
             for (place, &at) in shown.iter().enumerate() {
                 let (mut text, aligns_right) = cell(at);
                 if is_flexible && width_of(&text) > widths[at] {
@@ -120,11 +125,12 @@ impl Table {
                 out.push_str(&safe(&text));
                 out.extend(padding.filter(|_| !aligns_right && place + 1 < shown.len()));
             }
-            out.push('\n');
+            out.extend([&end, "\n"]);
         };
-        write_line(&|at| (Cow::Borrowed(&self.columns[at].header), false));
-        write_line(&|at| ("-".repeat(widths[at]).into(), false));
-        self.rows().for_each(|row| write_line(&|at| (Cow::Borrowed(&row[at]), self.columns[at].aligns_right)));
+        write_line(HEADING, &|at| (Cow::Borrowed(&self.columns[at].header), false));
+        write_line(FAINT, &|at| ("-".repeat(widths[at]).into(), false));
+        self.rows()
+            .for_each(|row| write_line(Style::new(), &|at| (Cow::Borrowed(&row[at]), self.columns[at].aligns_right)));
         if shown.len() < widths.len() {
             out.push_str(&format!(" ({} of {} columns; a pipe or --csv has all)\n", shown.len(), widths.len()));
         }
@@ -172,7 +178,7 @@ mod tests {
         table.push(["\x1b", "333", "4"].map(String::from));
         let text = |width| {
             let mut text = String::new();
-            table.write(&mut text, width);
+            table.write(&mut text, Terminal { width, ..Terminal::default() });
             text
         };
         assert_eq!(text(None), " Name    A    B\n ------  ---  --\n 存储层    1  22\n \\u{1b}  333   4\n\n");

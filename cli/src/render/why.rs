@@ -3,9 +3,10 @@
 use serde_json::json;
 use ubdiag_protocol::report::{Fault, Finding, Load, Outlier, OutliersReport, Place, TcpPath, WhyReport};
 
-use super::cluster::{coverage_lines, to_ns, window_line};
+use super::cluster::{to_ns, window_line};
 use super::memory::growth;
 use super::outliers::{basis_json, basis_line, outlier_json, place_text, when_text};
+use super::terminal::ALARM;
 use super::{Column, Page, Report, Table, to_json, units};
 
 const LISTED: usize = 4;
@@ -221,12 +222,21 @@ fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
     told
 }
 
+/// What having no finding means.
+fn verdict(basis: &OutliersReport) -> &'static str {
+    match (basis.compared, basis.coverage.missing.is_empty()) {
+        (0, _) => "Nothing was found in the rest.",
+        (_, false) => "Nothing stands out on the nodes that report, but some are silent.",
+        _ => "All is well: nothing stands out from its peers or from its own past.",
+    }
+}
+
 impl Report for WhyReport {
     fn page(&self) -> Page {
         let basis = &self.basis;
         let mut page = Page::new("ubdiag_cluster_why")
             .line(window_line(basis.window))
-            .lines(coverage_lines(&basis.coverage))
+            .coverage(&basis.coverage)
             .line(basis_line(basis));
         for (number, finding) in (1..).zip(&self.findings) {
             let told = tell(finding, basis);
@@ -236,8 +246,11 @@ impl Report for WhyReport {
                 .into_iter()
                 .enumerate()
                 .filter_map(|(at, text)| line(if at == 0 { "Evidence" } else { "" }, text));
-            page =
-                page.line("").line(format!("{number}. {}", told.what)).lines(line("When", told.when)).lines(evidence);
+            page = page
+                .line("")
+                .styled(ALARM, [format!("{number}. {}", told.what)])
+                .lines(line("When", told.when))
+                .lines(evidence);
             let rest = [
                 ("As on peers", told.same.join(", ")),
                 ("Not measured", told.not_measured.join(", ")),
@@ -245,26 +258,29 @@ impl Report for WhyReport {
             ];
             page = page.lines(rest.into_iter().filter_map(|(title, text)| line(title, text)));
         }
-        let verdict = match (basis.compared, basis.coverage.missing.is_empty()) {
-            (0, _) => "Nothing was found in the rest.",
-            (_, false) => "Nothing stands out on the nodes that report, but some are silent.",
-            _ => "All is well: nothing stands out from its peers or from its own past.",
-        };
-        page.lines(self.findings.is_empty().then(|| verdict.into()))
+        page.lines(self.findings.is_empty().then(|| verdict(basis).into()))
     }
 
     fn json(&self) -> String {
         let finding = |finding: &Finding| {
-            let (told, series) = (tell(finding, &self.basis), finding.outliers.first().map(|outlier| &outlier.series));
+            let (told, series) = (
+                tell(finding, &self.basis),
+                match &finding.fault {
+                    Fault::Errors { series, .. } => Some(series),
+                    _ => finding.outliers.first().map(|outlier| &outlier.series),
+                },
+            );
             json!({
                 "cause": told.cause, "node": finding.nodes.first(), "nodes": finding.nodes, "program": finding.program,
                 "module": series.map(|series| &series.module), "point": series.map(|series| &series.point),
-                "summary": told.what, "since_ns": to_ns(finding.since), "evidence": told.evidence, "same_as_peers": told.same,
+                "summary": told.what, "since_ns": to_ns(finding.since), "when": told.when, "evidence": told.evidence, "same_as_peers": told.same,
                 "not_measured": told.not_measured, "next": told.next, "outliers": Vec::from_iter(finding.outliers.iter().map(outlier_json)),
             })
         };
         let mut json = basis_json(&self.basis);
         json.insert("findings".into(), self.findings.iter().map(finding).collect());
+        json.insert("basis".into(), basis_line(&self.basis).into());
+        json.insert("verdict".into(), self.findings.is_empty().then(|| verdict(&self.basis)).into());
         to_json(&json)
     }
 

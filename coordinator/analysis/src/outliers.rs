@@ -8,7 +8,7 @@ use std::ops::Range;
 
 pub const FEWEST_PEERS: usize = 3;
 pub const FEWEST_STEPS: usize = 5;
-const FEWEST_CALLS: f32 = 30.0;
+pub const FEWEST_CALLS: f32 = 30.0;
 /// In robust standard deviations. A large cluster has a million chances to be unlucky in each window.
 const FAR: f32 = 5.0;
 const BUSY_FACTOR: f32 = 2.0;

@@ -17,6 +17,7 @@ use ubdiag_protocol::trust::Role;
 
 use crate::control;
 use crate::history::History;
+use crate::metrics::Exporter;
 use crate::peers::{PeerError, PeerRequest};
 use crate::serve::Coordinator;
 
@@ -119,13 +120,24 @@ pub async fn guard_access(coordinator: Arc<Coordinator>) -> Result<()> {
     }
 }
 
-pub async fn seal(coordinator: Arc<Coordinator>, history: Arc<History>, on_beat: fn()) -> Result<()> {
+pub async fn seal(
+    coordinator: Arc<Coordinator>,
+    history: Arc<History>,
+    exporter: Option<Arc<Exporter>>,
+    on_beat: fn(),
+) -> Result<()> {
     loop {
         on_beat();
         let delay = SEAL_DELAY + Duration::from_millis(coordinator.nodes.spread_ms().into());
         sleep(coordinator.clock.until_next(delay)).await;
-        let (history, until) = (history.clone(), coordinator.clock.second());
-        spawn_blocking(move || history.seal(until)).await?;
+        let (coordinator, history, exporter) = (coordinator.clone(), history.clone(), exporter.clone());
+        let seal = move || {
+            let until = coordinator.clock.second();
+            let blocks = history.seal(until);
+            let losses = *history.losses().borrow();
+            exporter.inspect(|exporter| exporter.count(&coordinator, blocks, losses, until));
+        };
+        spawn_blocking(seal).await?;
     }
 }
 

@@ -157,11 +157,11 @@ impl History {
         Ok(())
     }
 
-    /// Makes blocks of the batches before the second `until`, and shows them to queries.
+    /// Makes blocks of the batches before the second `until`, shows them to queries, and returns them.
     ///
     /// The file is not synced. If a crash takes it, its receipts go with it, and the agents send those batches again.
-    pub fn seal(&self, until: u64) {
-        let mut writer = self.writer.lock();
+    pub fn seal(&self, until: u64) -> Vec<Arc<Block>> {
+        let (mut writer, mut blocks) = (self.writer.lock(), Vec::new());
         writer
             .downtime
             .get_or_insert_with(|| Window { from: self.view().catalog.span().map_or(0, |span| span.to), to: until });
@@ -183,11 +183,12 @@ impl History {
             if file.is_ok() && std::mem::take(&mut writer.owes_resending) {
                 self.losses.send_modify(|losses| *losses += 1);
             }
-            self.publish(&mut draft, file.ok(), &mut writer);
+            blocks = self.publish(&mut draft, file.ok(), &mut writer);
             writer.buffer = draft.bytes;
         }
         self.view.send_modify(|view| view.sealed_until = until);
         self.drop_old(&mut writer);
+        blocks
     }
 
     /// Sums the blocks of each finished stretch into one of the next tier. `marks` are in order.
@@ -240,12 +241,13 @@ impl History {
         written.persist(path_of(&self.directory, writer.next_file)).map_err(|error| error.error)
     }
 
-    fn publish(&self, draft: &mut Draft, file: Option<std::fs::File>, writer: &mut Writer) {
+    fn publish(&self, draft: &mut Draft, file: Option<std::fs::File>, writer: &mut Writer) -> Vec<Arc<Block>> {
         let blocks = draft.finish(&self.directory, writer.next_file, file);
         writer.next_file += 1;
         self.view.send_modify(|view| {
-            blocks.into_iter().for_each(|block| Arc::make_mut(&mut view.catalog).insert(block, false))
+            blocks.iter().for_each(|block| Arc::make_mut(&mut view.catalog).insert(block.clone(), false))
         });
+        blocks
     }
 
     fn drop_old(&self, writer: &mut Writer) {

@@ -276,7 +276,12 @@ fn a_history_has_each_call_in_one_step_and_grows_steps_where_data_is_coarse() {
     let world = World::new(2, (START..START + 3000).step_by(7));
     let history = world.open(u64::MAX);
     world.live(&history, &[]);
-    let report = query::history(&history.view(), &Context::default(), &between(0, u64::MAX), Some(20)).unwrap();
+    let asked = ubdiag_protocol::report::HistoryQuery {
+        points: between(0, u64::MAX),
+        step_seconds: Some(20),
+        wants_histograms: false,
+    };
+    let report = query::history(&history.view(), &Context::default(), &asked).unwrap();
     assert!(
         report.steps.is_sorted_by(|a, b| a.to == b.from)
             && report.steps[0].seconds() > 20

@@ -137,5 +137,6 @@ fn row(
         is_of_key_only,
         key: culprit(true),
         site: culprit(false),
+        samples: samples.iter().map(|sample| (sample.second, sample.levels)).collect(),
     }
 }

@@ -23,11 +23,20 @@ pub enum Wanted {
     Spread,
     /// That, and which nodes they are.
     Nodes,
+    /// All its calls.
+    Stats,
+}
+
+impl Wanted {
+    fn has_spread(self) -> bool {
+        matches!(self, Self::Spread | Self::Nodes)
+    }
 }
 
 pub struct Merged {
     pub row: PointRow,
     pub nodes: Vec<Arc<NodeInfo>>,
+    pub stats: Option<Box<Stats>>,
 }
 
 type Parts<'a> = Vec<(&'a Route<'a>, Sections)>;
@@ -203,13 +212,13 @@ impl<'a> Merger<'a> {
         let (block, [column_buffer, buffer]) = (route.block, &mut self.buffers);
         if let Destination::Group(group) = route.whole {
             block.add_summary(sections, &mut self.groups[group as usize], buffer)?;
-            if self.wanted == Wanted::Figures {
+            if !self.wanted.has_spread() {
                 return Ok(());
             }
         }
         let columns = block.columns(sections, column_buffer)?;
         let [sources, timed, total_low, total_high, _] = columns.columns;
-        for row in (0..columns.rows).filter(|_| self.wanted != Wanted::Figures) {
+        for row in (0..columns.rows).filter(|_| self.wanted.has_spread()) {
             if let Some(sums) =
                 route.members.get(sources.get(row) as usize).and_then(|&member| self.members.get_mut(member as usize))
             {
@@ -267,7 +276,11 @@ impl<'a> Merger<'a> {
                 };
                 let nodes =
                     nodes.iter().filter(|_| self.wanted == Wanted::Nodes).map(|&(node, _)| node.clone()).collect();
-                rows.push(Merged { row, nodes });
+                rows.push(Merged {
+                    row,
+                    nodes,
+                    stats: (self.wanted == Wanted::Stats).then(|| Box::new(stats.clone())),
+                });
             }
             stats.clear();
         }

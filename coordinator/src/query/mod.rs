@@ -7,6 +7,8 @@ mod coverage;
 mod diff;
 mod grid;
 mod growth;
+mod heat_map;
+mod history;
 mod merge;
 mod outliers;
 mod parallel;
@@ -14,30 +16,27 @@ pub(crate) mod peers;
 mod requests;
 mod why;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use ubdiag_protocol::report::{
-    GroupBy, HistoryReport, Moment, PointQuery, PointsQuery, PointsReport, Scope, Series, Window,
-};
-use ubdiag_protocol::summary::Figures;
+use ubdiag_protocol::report::{Group, GroupBy, Moment, PointQuery, PointsQuery, PointsReport, Scope, Series, Window};
+use ubdiag_protocol::summary::Stats;
 
 pub use correlate::correlate;
 pub use counters::counters;
 pub use coverage::Member;
 pub use diff::diff;
 pub use growth::growth;
+pub use heat_map::heat_map;
+pub use history::history;
 pub use outliers::outliers;
 pub use requests::{tail, traces};
 pub use why::why;
 
 use self::peers::PeerNames;
-use crate::history::{Plan, ReadError, View};
+use crate::history::{Block, Plan, ReadError, View};
 
-/// About as many steps as fit a line of a terminal.
-const STEPS: u64 = 60;
 const ROUND_STEPS: [u64; 15] = [1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
-const MOST_STEPS: u64 = 2000;
-const MOST_CELLS: u64 = 1_000_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum QueryError {
@@ -75,51 +74,11 @@ pub fn coverage(
     Ok(coverage::of(view, &plan(view, context, scope)?, context, scope))
 }
 
-pub fn history(
-    view: &View,
-    context: &Context,
-    query: &PointsQuery,
-    step: Option<u64>,
-) -> Result<HistoryReport, QueryError> {
-    let (whole, peers) = (plan(view, context, &query.scope)?, peer_names(context, query));
-    let seconds = whole.window.seconds();
-    let step = step.unwrap_or_else(|| step_for(whole.window, STEPS, &ROUND_STEPS)).max(1);
-    let rows = merge::rows(&whole.blocks, &peers, query, merge::Wanted::Nodes)?;
-    if seconds / step > MOST_STEPS || seconds / step * rows.len() as u64 > MOST_CELLS {
-        let advice = "choose a longer --step, or narrow the report with --filter or --node";
-        return Err(QueryError::Refused(format!(
-            "a history has at most {MOST_STEPS} steps and {MOST_CELLS} values; {advice}"
-        )));
-    }
-    let mut report = HistoryReport {
-        whole: PointsReport { window: whole.window, coverage: Default::default(), points: Vec::new() },
-        steps: Vec::new(),
-        series: BTreeMap::new(),
-        marks: context
-            .marks
-            .iter()
-            .filter(|(_, at)| (whole.window.from..=whole.window.to).contains(at))
-            .map(|(name, &at)| (name.clone(), at))
-            .collect(),
-    };
-    let mut series = vec![Vec::new(); rows.len()];
-    for part in steps(view, whole.window, step) {
-        let present: HashSet<&str> =
-            part.blocks.iter().flat_map(|block| &block.index.nodes).map(|(node, _)| &*node.name).collect();
-        let found = merge::rows(&part.blocks, &peers, query, merge::Wanted::Figures)?;
-        let mut found: BTreeMap<_, _> =
-            found.into_iter().map(|merged| ((merged.row.series, merged.row.group), merged.row.figures)).collect();
-        for (merged, steps) in rows.iter().zip(&mut series) {
-            let was_measured = || merged.nodes.iter().any(|node| present.contains(&*node.name));
-            let figures = found.remove(&(merged.row.series.clone(), merged.row.group.clone()));
-            steps.push(figures.or_else(|| was_measured().then(Figures::default)));
-        }
-        report.steps.push(part.window);
-    }
-    report.whole.points = rows.into_iter().map(|merged| merged.row).collect();
-    report.whole.coverage = coverage::of_points(view, &whole, context, query, &report.whole.points);
-    report.series = report.whole.points.iter().map(|row| (row.series.clone(), row.group.clone())).zip(series).collect();
-    Ok(report)
+/// All the calls in `blocks`.
+pub(crate) fn totals(blocks: &[Arc<Block>], by: &GroupBy) -> Result<BTreeMap<(Series, Group), Box<Stats>>, QueryError> {
+    let query = PointsQuery { scope: Scope::last(0), selection: Default::default(), by: by.clone() };
+    let rows = merge::rows(blocks, &None, &query, merge::Wanted::Stats)?.into_iter();
+    Ok(rows.map(|merged| ((merged.row.series, merged.row.group), merged.stats.unwrap_or_default())).collect())
 }
 
 /// The shortest of `choices` that cuts `window` into at most `most` parts, or else the longest.

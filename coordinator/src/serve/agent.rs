@@ -134,7 +134,7 @@ impl Coordinator {
                 },
             )
             .await?;
-            self.nodes.note_clock(&caller.name, clock);
+            self.nodes.note_ping(&caller.name, clock, caller.leaf.expires_at());
             let revision = self.state.borrow().rules_revision;
             if sent_rules.replace(revision) != Some(revision) {
                 let rules = self.state.borrow().rules.clone();

@@ -226,11 +226,14 @@ impl Coordinator {
         let is_catching_up =
             since.elapsed() < CATCHING_UP && !self.nodes.silent_since(&self.state.borrow(), 0).is_empty();
         let is_stalled = history.view().sealed_until + STALLED_SECONDS < now;
-        let is_cut_off = self.led_at.lock().is_none_or(|led_at| led_at.elapsed() > Duration::from_secs(3));
-        if (is_catching_up || is_stalled || is_cut_off) && !self.peers.addresses().is_empty() {
+        if (is_catching_up || is_stalled || self.is_cut_off()) && !self.peers.addresses().is_empty() {
             tokio::time::sleep(RELUCTANCE).await;
         }
         Ok(())
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        self.led_at.lock().is_none_or(|led_at| led_at.elapsed() > Duration::from_secs(3))
     }
 
     fn history(&self) -> Result<&(Arc<History>, Instant), Closing> {

@@ -29,10 +29,12 @@ impl Coordinator {
             Request::Points(query) => {
                 self.query(move |view, context| query::points(view, context, &query)).await.map(Response::Points)
             }
-            Request::History { query, step_seconds } => self
-                .query(move |view, context| query::history(view, context, &query, step_seconds))
-                .await
-                .map(Response::History),
+            Request::HeatMap(query) => {
+                self.query(move |view, context| query::heat_map(view, context, &query)).await.map(Response::HeatMap)
+            }
+            Request::History(query) => {
+                self.query(move |view, context| query::history(view, context, &query)).await.map(Response::History)
+            }
             Request::Nodes(scope) => {
                 let mut nodes = self.node_rows();
                 nodes.retain(|node| scope.admits(&node.name, &node.labels));

@@ -47,7 +47,7 @@ impl Coordinator {
         bytes.map(Response::Peer)
     }
 
-    pub(super) fn health(&self) -> CoordinatorHealth {
+    pub fn health(&self) -> CoordinatorHealth {
         let (history, loading) =
             (self.history.get().map(|(history, _)| history), "it is loading its history".to_owned());
         let view = history.map(|history| history.view()).unwrap_or_default();

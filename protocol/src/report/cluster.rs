@@ -136,7 +136,23 @@ pub struct HistoryReport {
     pub steps: Vec<Window>,
     /// For each row of `whole`, its figures in each step. `None` is a gap: none of its nodes reported.
     pub series: BTreeMap<(Series, Group), Vec<Option<Figures>>>,
+    /// If they were asked for: for each row and step, its bins and their calls.
+    pub histograms: BTreeMap<(Series, Group), Vec<Bins>>,
     pub marks: Vec<(String, u64)>,
+}
+
+/// A bin is [`HistoryReport::BUCKETS_PER_BIN`] neighbouring buckets.
+pub type Bins = Vec<(u16, u64)>;
+
+impl HistoryReport {
+    pub const BUCKETS_PER_BIN: usize = 16;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HistoryQuery {
+    pub points: PointsQuery,
+    pub step_seconds: Option<u64>,
+    pub wants_histograms: bool,
 }
 
 /// What an agent says of itself, now and then.
@@ -160,6 +176,7 @@ pub struct NodeRow {
     /// Seconds since the end of the newest second that it reported.
     pub silent_seconds: Option<u64>,
     pub clock: Option<NodeClock>,
+    pub certificate_expires_at: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

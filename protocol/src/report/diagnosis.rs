@@ -1,4 +1,4 @@
-//! `outliers`, `why` and `diff`.
+//! `outliers`, `why`, `diff` and the heat maps.
 
 use serde::{Deserialize, Serialize};
 
@@ -158,6 +158,35 @@ pub struct WhyReport {
     /// Without its outliers, which are in the findings.
     pub basis: OutliersReport,
     pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeatMapQuery {
+    pub scope: Scope,
+    pub programs: Globs,
+    /// `Module.Point`
+    pub point: Option<String>,
+    /// A row for each peer of the first point that matches, and not for each point.
+    pub is_of_links: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeatRow {
+    pub series: Series,
+    /// The median of the nodes' means, and for links the median of that over all peers.
+    pub usual_ns: f32,
+    /// Each node's calls, and their nanoseconds.
+    pub cells: Vec<[f32; 2]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeatMap {
+    pub window: Window,
+    pub coverage: Coverage,
+    pub nodes: Vec<String>,
+    pub rows: Vec<HeatRow>,
+    pub rows_left_out: u32,
+    pub points_with_peers: Vec<Series>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

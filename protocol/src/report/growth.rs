@@ -45,6 +45,8 @@ pub struct GrowthRow {
     pub is_of_key_only: bool,
     pub key: Option<GrowingHolder>,
     pub site: Option<GrowingHolder>,
+    /// Over the window, by second.
+    pub samples: Vec<(u64, Levels)>,
 }
 
 impl GrowthRow {
@@ -74,6 +76,7 @@ pub struct WatchedRow {
     pub holders: Vec<(Arc<HolderName>, u64)>,
     /// Over the window.
     pub counters: Option<super::Counters>,
+    pub samples: Vec<(u64, Levels)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

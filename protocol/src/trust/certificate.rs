@@ -147,6 +147,10 @@ impl Leaf {
         verify().is_ok()
     }
 
+    pub fn expires_at(&self) -> u64 {
+        self.issued.saturating_add(LIFETIME)
+    }
+
     pub fn is_due_for_renewal(&self, now: u64) -> bool {
         now.abs_diff(self.issued) > LIFETIME / 2
     }

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 use ubdiag_protocol::report::{GrowingHolder, GrowthReport, GrowthRow, GrowthVerdict, RulesReport};
-use ubdiag_protocol::vitals::{HolderName, Rule};
+use ubdiag_protocol::vitals::{HolderName, Levels, Rule};
 
-use crate::render::cluster::{coverage_json, coverage_lines, to_ns, window_json, window_line};
+use crate::render::cluster::{coverage_json, to_ns, window_json, window_line};
 use crate::render::observed::process_json;
 use crate::render::{Column, Page, Report, Table, object, to_json, units};
 
@@ -30,6 +30,11 @@ pub(super) fn label(name: &HolderName) -> &str {
 
 pub(super) fn stack(name: &HolderName) -> &[String] {
     if let HolderName::Site { stack, .. } = name { stack } else { &[] }
+}
+
+pub(super) fn samples_json(samples: &[(u64, Levels)]) -> serde_json::Value {
+    let sample = |(second, levels): &(u64, Levels)| json!({ "time_ns": to_ns(*second), "rss": levels.resident_bytes, "private": levels.private_bytes });
+    samples.iter().map(sample).collect()
 }
 
 pub fn explain(row: &GrowthRow) -> Vec<String> {
@@ -98,8 +103,7 @@ impl Report for GrowthReport {
         };
         let young =
             (self.too_young > 0).then(|| format!("{} more have been seen too briefly to judge.", self.too_young));
-        let page =
-            Page::new("ubdiag_cluster_growth").line(window_line(self.window)).lines(coverage_lines(&self.coverage));
+        let page = Page::new("ubdiag_cluster_growth").line(window_line(self.window)).coverage(&self.coverage);
         page.line(judged).lines(young).line("").table(table).lines(self.rows.iter().take(EXPLAINED).flat_map(explain))
     }
 
@@ -113,7 +117,7 @@ impl Report for GrowthReport {
                 "limit": row.ceiling.map(|ceiling| ceiling.limit_bytes), "limit_reached_in_ns": row.seconds_to_limit().map(to_ns),
                 "key": key.map(|key| label(&key.name)), "key_bytes_per_second": key.map(|key| key.bytes_per_second as u64),
                 "frame": site.map(|site| label(&site.name)), "stack": site.map(|site| stack(&site.name)),
-                "stack_bytes_per_second": site.map(|site| site.bytes_per_second as u64),
+                "stack_bytes_per_second": site.map(|site| site.bytes_per_second as u64), "samples": samples_json(&row.samples),
             })));
             json
         };
@@ -157,7 +161,7 @@ impl Report for RulesReport {
                 ]);
             }
         }
-        let page = Page::new("ubdiag_cluster_collect").lines(coverage_lines(&self.coverage)).line("").table(rules);
+        let page = Page::new("ubdiag_cluster_collect").coverage(&self.coverage).line("").table(rules);
         if matches.rows().len() > 0 { page.table(matches) } else { page }
     }
 

@@ -61,7 +61,11 @@ pub fn json(processes: &[WatchedRow]) -> Value {
             .map(|(name, bytes)| json!({ "frame": label(name), "stack": stack(name), "current": bytes }));
         let [keys, sites] =
             [Vec::from_iter(keys), Vec::from_iter(sites)].map(|list| Some(list).filter(|list| !list.is_empty()));
-        json!({ "pid": process.pid, "program": process.program, "rss": process.levels.resident_bytes, "keys": keys, "sites": sites, "counters": process.counters.as_ref().map(|counters| counters_json(counters, &counted_levels(counters))) })
+        json!({
+            "pid": process.pid, "program": process.program, "rss": process.levels.resident_bytes, "keys": keys, "sites": sites,
+            "counters": process.counters.as_ref().map(|counters| counters_json(counters, &counted_levels(counters))),
+            "samples": super::growth::samples_json(&process.samples),
+        })
     };
     processes.iter().map(describe).collect()
 }

@@ -1,0 +1,92 @@
+//! `cluster ui` and `cluster report`, in a real browser. The way through the demo is in `tests/demo.rs`.
+
+use std::io::Write;
+
+use serde_json::json;
+use ubdiag_tests::browser::Browser;
+use ubdiag_tests::{Cluster, Host, http};
+
+const MARKUP: &str = "</script><img/src=x/onerror=document.title='owned'>,\"'&amp;*";
+
+#[test]
+fn names_stay_text_and_an_empty_or_lost_cluster_says_so() {
+    let host = Host::local("here");
+    let ((cluster, coordinator), browser) = (Cluster::found(&host), Browser::start());
+    let (_server, address) = cluster.ui();
+    browser.open(&address);
+    assert!(browser.text("main").contains("No node is here") && browser.text("#coverage").contains("0 of 0 nodes"));
+
+    // A node's name cannot hold markup at all, but its labels can.
+    let token = cluster.token("agent");
+    host.ubdiag(&format!("agent --data-dir refused --name <img/src=x> --join {token}"))
+        .fails_with("invalid agent name");
+    let _agent = cluster.add_agent(&host, &format!("--label <i>={MARKUP}"));
+    let hex = String::from_iter(MARKUP.bytes().map(|byte| format!("{byte:02x}")));
+    host.drive(MARKUP, &[&*format!("named {hex} {hex}"); 3]);
+    cluster.expect_ticks(3);
+    cluster.run(&format!("mark m{MARKUP}")).success();
+    cluster.run("report -o report.html").success();
+    for page in [address.clone(), format!("file://{}", host.path("report.html").display())] {
+        let check = || {
+            assert!(browser.text("main").contains(MARKUP), "{}", browser.text("main"));
+            assert_eq!((browser.count("img"), browser.count(".error")), (0, 0), "{}", browser.text("main"));
+            assert_ne!(browser.eval("document.title"), "owned");
+        };
+        for view in ["nodes", "node?node=here", "points", "overview"] {
+            browser.open(&format!("{page}#/{view}"));
+            check();
+        }
+        browser.click(".names a");
+        check();
+        assert!(browser.text(".facts").contains("100 ns"), "{}", browser.text("main"));
+        assert_eq!(browser.errors(), [json!(null); 0]);
+    }
+
+    browser.open(&address);
+    drop(coordinator);
+    browser.click("#controls button");
+    assert!(browser.text("main").contains("cannot be reached") && browser.text("#coverage").contains("not known"));
+    let _coordinator = host.coordinator("");
+    browser.wait_for_text("main", "Points by node");
+}
+
+#[test]
+fn only_the_page_itself_with_the_secret_is_answered() {
+    let host = Host::local("here");
+    let (cluster, _coordinator) = Cluster::found(&host);
+    let (_server, address) = cluster.ui();
+    let (origin, _secret) = address.trim_end_matches('/').rsplit_once('/').unwrap();
+    let (api, port) = (format!("{address}api?topic=status"), origin.rsplit(':').next().unwrap());
+    let status = |url: &str, headers: &[(&str, &str)]| http::send("GET", url, headers, "").0;
+    assert!(http::get(&api).contains("coordinators") && origin.starts_with("http://127.0.0.1:"));
+    assert_eq!(status(&api, &[("host", "localhost:1")]), 200, "as through a tunnel");
+    for url in [format!("{origin}/"), format!("{origin}/api?topic=status"), format!("{origin}/guess/api?topic=status")]
+    {
+        assert_eq!(status(&url, &[]), 403, "{url}");
+    }
+    let foreign = [
+        ("host", "site.test"),
+        ("host", "127.0.0.1.site.test"),
+        ("origin", "http://site.test"),
+        ("sec-fetch-site", "same-site"),
+    ];
+    assert_eq!(foreign.map(|header| status(&api, &[header])), [403; 4]);
+    assert_eq!(status(&format!("{address}api?topic=profile&seconds=1"), &[]), 405);
+    assert_eq!(status(&format!("{address}api?topic=token"), &[]), 400);
+    assert!(
+        http::send("GET", &format!("{address}api?topic=why&last=soon"), &[], "").1.contains("Invalid value for --last")
+    );
+
+    // A page of another site, even one that knows the secret and whose name resolves to loopback.
+    let (site, browser) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), Browser::start());
+    let site_port = site.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        let page = b"HTTP/1.1 200 OK\r\ncontent-type: text/html\r\ncontent-length: 1\r\n\r\nx";
+        let answered = site.incoming().flatten().inspect(|mut stream| drop(stream.write_all(page)));
+        drop(Vec::from_iter(answered));
+    });
+    browser.go(&format!("http://site.test:{site_port}/"));
+    assert_eq!(browser.eval(&format!("fetch('{api}').then((answer) => answer.text(), () => 'nothing')")), "nothing");
+    browser.go(&api.replace(origin, &format!("http://site.test:{port}")));
+    assert!(browser.text("body").starts_with("use the address"));
+}
