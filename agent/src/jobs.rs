@@ -1,11 +1,12 @@
 //! Observations. Each is a job on a thread of its own, whether the CLI runs it or the agent does for another host.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
 use ubdiag_protocol::report::{DEFAULT_MAX_OVERHEAD, Findings, JOB_LEASE, JobId, Observation, Observed, Step, Subject};
 
 use crate::cachestat::Cachestat;
@@ -231,7 +232,7 @@ impl Jobs {
         self.lock().retain(|_, leased| leased.until > Instant::now());
     }
 
-    fn lock(&self) -> std::sync::MutexGuard<'_, HashMap<JobId, Leased>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> parking_lot::MutexGuard<'_, HashMap<JobId, Leased>> {
+        self.0.lock()
     }
 }

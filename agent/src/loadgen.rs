@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use tokio::sync::{Semaphore, broadcast, watch};
 use tokio::task::JoinSet;
 use ubdiag_protocol::batch::{Batch, NameSet, NamesId, Part, Row};
-use ubdiag_protocol::clock::{ClusterClock, SECOND_NS, monotonic_ns};
+use ubdiag_protocol::clock::{ClusterClock, SECOND_NS};
 use ubdiag_protocol::message::{Hello, Request};
 use ubdiag_protocol::report::Labels;
 use ubdiag_protocol::summary::Stats;
@@ -60,15 +60,7 @@ impl Workload {
 
     fn batch(&self, incarnation: u64, sequence: u64, second: u64) -> Sealed {
         let parts = self.seconds[incarnation.wrapping_add(sequence) as usize % RECORDINGS].clone();
-        let batch = Batch {
-            incarnation,
-            sequence,
-            second,
-            monotonic_ns: monotonic_ns(),
-            seconds: 1,
-            parts,
-            ..Batch::default()
-        };
+        let batch = Batch { incarnation, sequence, second, seconds: 1, parts, ..Batch::default() };
         Sealed { batch, names: self.names.iter().map(|(_, set)| set.clone()).collect(), ..Sealed::default() }
     }
 }

@@ -29,12 +29,16 @@ pub struct Responder {
 
 /// Only a few requests at a time, which bounds what they can cost the node. A simulated node has no `responder`.
 pub async fn serve(connection: &Connection, responder: Option<&Responder>) -> Result<(), LinkError> {
-    // Observing may take seconds, and must not hold up the fetching of requests' stages.
-    let (observing, reading) = (Arc::new(Semaphore::new(OBSERVING_AT_ONCE)), Arc::new(Semaphore::new(1)));
+    // The others may take seconds, and must not hold up the fetching of requests' stages.
+    let [observing, fetching, reading] = [OBSERVING_AT_ONCE, 1, 1].map(|turns| Arc::new(Semaphore::new(turns)));
     loop {
         let (outgoing, incoming) = connection.accept_bi().await?;
         let Ok(request) = FrameReader::new(incoming).next(Limit::Batch).await else { continue };
-        let turns = if matches!(request, NodeRequest::Observe { .. }) { &observing } else { &reading }.clone();
+        let turns = match request {
+            NodeRequest::Observe { .. } => observing.clone(),
+            NodeRequest::Stages(_) => fetching.clone(),
+            _ => reading.clone(),
+        };
         let responder = responder.cloned();
         tokio::spawn(async move {
             let _turn = turns.acquire().await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::broadcast;
 use ubdiag_protocol::batch::{Batch, Incarnation, NameSet};
-use ubdiag_protocol::clock::{ClusterClock, SECOND_NS, SavedClock, monotonic_ns};
+use ubdiag_protocol::clock::{ClusterClock, SECOND_NS, SavedClock};
 
 use crate::perfpoint::collector::{Changes, Collector};
 use crate::perfpoint::presence::Presence;
@@ -68,14 +68,17 @@ impl Sealer {
     }
 
     fn seal(&mut self, second: u64) -> Result<()> {
-        let mut outcome = self.presence.maintain();
-        for sealed in self.numbering.batches(self.collector.collect()?, second) {
+        let (mut stage, mut outcome) = (ubdiag::start!("Agent", "Collect"), self.presence.maintain());
+        let changes = self.collector.collect()?;
+        stage.next(ubdiag::point!("Agent", "Spool"));
+        for sealed in self.numbering.batches(changes, second) {
             // A node with a failing disk must still be heard. The mark keeps a restart from repeating the calls.
             outcome = outcome.and(self.spool.append(&sealed).inspect_err(|_| self.presence.set_spool_behind(true)));
             // With no uplink up, the batch waits in the spool.
             let _ = self.live.send(Arc::new(sealed));
         }
         self.collector.tidy();
+        stage.end_with(&outcome);
         outcome
     }
 }
@@ -109,13 +112,7 @@ impl Numbering {
     }
 
     fn empty(&mut self, second: u64) -> Sealed {
-        let batch = Batch {
-            incarnation: self.incarnation,
-            sequence: self.sequence,
-            second,
-            monotonic_ns: monotonic_ns(),
-            ..Batch::default()
-        };
+        let batch = Batch { incarnation: self.incarnation, sequence: self.sequence, second, ..Batch::default() };
         self.sequence += 1;
         Sealed { batch, ..Sealed::default() }
     }

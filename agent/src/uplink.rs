@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Notify, broadcast, watch};
 use tokio::task::JoinSet;
@@ -237,8 +238,15 @@ impl Delivery<'_> {
             tokio::time::sleep(self.node.clock.until_next(Duration::from_millis(fastrand::u64(700..950)))).await;
             let burst = async {
                 for _ in 0..PROBES {
-                    connection.send_datagram(codec::encode(&monotonic_ns()).into()).map_err(LinkError::other)?;
-                    let (sent_ns, time) = codec::decode(&connection.read_datagram().await?)?;
+                    let sent_ns = monotonic_ns();
+                    connection.send_datagram(codec::encode(&sent_ns).into()).map_err(LinkError::other)?;
+                    // The late answer to an earlier burst is still queued, and would keep all later ones one behind.
+                    let time = loop {
+                        match codec::decode::<(u64, Reading)>(&connection.read_datagram().await?)? {
+                            (echoed_ns, time) if echoed_ns == sent_ns => break time,
+                            _ => {}
+                        }
+                    };
                     self.observe_clock(sent_ns, time);
                 }
                 Ok::<_, LinkError>(())
@@ -252,11 +260,7 @@ impl Delivery<'_> {
 
     fn observe_clock(&self, sent_ns: u64, time: Reading) {
         let received_ns = monotonic_ns();
-        self.node.clock.offer(self.estimator.lock().unwrap_or_else(PoisonError::into_inner).observe(
-            sent_ns,
-            time,
-            received_ns,
-        ));
+        self.node.clock.offer(self.estimator.lock().observe(sent_ns, time, received_ns));
     }
 
     async fn ping(&self, outgoing: &mut SendStream) -> Result<(), LinkError> {
@@ -264,7 +268,7 @@ impl Delivery<'_> {
     }
 
     fn held(&self) -> MutexGuard<'_, Receipts> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+        self.held.lock()
     }
 }
 

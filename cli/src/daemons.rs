@@ -12,8 +12,9 @@ use crate::render::{self, progress};
 use crate::stop;
 
 pub fn agent(options: Agent) -> Result<()> {
-    start_log(&options.daemon);
+    prepare(&options.daemon, "ubdiag-agent");
     let config = Config::for_region(&options.region)?;
+    ubdiag::raw::select_region(Some(config.region));
     let agent = ubdiag_agent::Options {
         token: options.daemon.token()?,
         labels: labels(&options.label)?,
@@ -30,7 +31,7 @@ pub fn agent(options: Agent) -> Result<()> {
 }
 
 pub fn coordinator(options: Coordinator) -> Result<()> {
-    start_log(&options.daemon);
+    prepare(&options.daemon, "ubdiag-coordinator");
     let Coordinator {
         data_dir,
         listen,
@@ -96,8 +97,9 @@ fn tell_systemd() {
     let _ = sd_notify::notify(false, &[NotifyState::Ready, NotifyState::Watchdog]);
 }
 
-fn start_log(daemon: &Daemon) {
+fn prepare(daemon: &Daemon, name: &str) {
     install_log(daemon.log_level, Targets::new());
+    if daemon.measure_self { ubdiag::set_program_name(name) } else { ubdiag::raw::switch_off() }
 }
 
 /// Libraries log only at DEBUG: what matters of their troubles is reported in our own words. Audit lines always show.

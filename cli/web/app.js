@@ -62,9 +62,10 @@ class Page {
   }
 
   fail(error) {
-    if (this !== currentPage || this.outage || !(error instanceof Outage)) return;
+    if (this !== currentPage) return;
     this.outage = true;
     showCoverage(null, null, error);
+    if (!(error instanceof Outage)) return;
     fill(
       document.querySelector("main"),
       el(
@@ -96,10 +97,7 @@ class Page {
     this.count(1);
     answer
       .then((report) => fill(body, notes(report), draw(report)))
-      .catch((error) => {
-        fill(body, el("p.error", null, error.message));
-        this.fail(error);
-      })
+      .catch((error) => fill(body, el("p.error", null, error.message)))
       .finally(() => this.count(-1));
     return el("section", null, title && el("h2", null, title), body);
   }

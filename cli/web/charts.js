@@ -94,6 +94,13 @@ function chart(frame, { height, format, scale, series, data, hasLegend = true, p
   });
 }
 
+/** A value between two gaps has no line, so it gets a dot. */
+function lonePoints(plot, series) {
+  const known = [...plot.data[series].entries()].filter(([, value]) => value !== undefined);
+  const isLone = ([, value], at) => value != null && known[at - 1]?.[1] == null && known[at + 1]?.[1] == null;
+  return known.filter(isLone).map(([place]) => place);
+}
+
 function logScale(least, most) {
   return { distr: 3, range: [Math.max(least, 1) / 1.3, Math.max(most, 1) * 1.3] };
 }
@@ -106,6 +113,7 @@ export function lineChart(frame, lines, { format, isLog, height = 220, steps }) 
     label,
     stroke: themeColour(colour ?? `line-${place % 6}`),
     width: 1.75,
+    points: { show: false, filter: lonePoints },
     value: (_plot, value, _series, at) => (at == null ? "–" : format(value)),
   }));
   const scale = isLog ? logScale(Math.min(...values), most) : { range: [0, most > 0 ? most * 1.1 : 1] };

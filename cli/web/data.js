@@ -6,10 +6,19 @@ export const saved = JSON.parse(document.getElementById("answers").textContent);
 /** Neither a coordinator nor the command answers, which may pass. */
 export class Outage extends Error {}
 
-function lookUp(topic, params) {
-  const key = JSON.stringify([topic, ...["program", "point", "node", "id"].map((name) => params[name] ?? "")]);
-  const entry = Object.entries(saved.answers).find(([other]) => JSON.stringify(JSON.parse(other)) === key);
-  const answer = entry?.[1] ?? { error: "This is not in the report. 'ubdiag cluster ui' shows every point and node." };
+/** By keys that are spelled as this page would. */
+const savedAnswers = new Map(
+  Object.entries(saved?.answers ?? {}).map(([key, answer]) => [JSON.stringify(JSON.parse(key)), answer]),
+);
+
+function lookUp(topic, { program = "", point = "", node = "", id = "" }) {
+  const [exact, ofAllNodes] = [node, ""].map((name) =>
+    savedAnswers.get(JSON.stringify([topic, program, point, name, id])),
+  );
+  const wider = point &&
+    ofAllNodes && { ...ofAllNodes, notes: [`This is of all nodes: the report does not have ${node} alone.`] };
+  const answer = exact ||
+    wider || { error: "This is not in the report. 'ubdiag cluster ui' shows every point and node." };
   if (answer.error) throw new Error(answer.error);
   return answer;
 }

@@ -61,7 +61,7 @@ function doubt(title, names) {
 /** `report` is the one that the view rests on, if it has come, and `status` the coordinators'. */
 export function showCoverage(report, status, outage) {
   const strip = document.getElementById("coverage");
-  if (outage) return fill(strip, el("span.badge.bad", null, "No answer"), "Coverage is not known. Trying again…");
+  if (outage) return fill(strip, el("span.badge.bad", null, "No answer"), "Coverage is not known.");
   const { coverage, window: range } = report ?? status ?? {};
   if (!coverage) return fill(strip, el("span.badge", null, "Asking the cluster…"));
   const kind = coverage.expected === 0 ? "plain" : coverage.reporting === coverage.expected ? "good" : "bad";

@@ -1,13 +1,14 @@
-import { el, fill, hideTip, link, showTip, themeColour, whenSized } from "./dom.js";
+import { el, fill, hideTip, hint, link, showTip, themeColour, whenSized } from "./dom.js";
 import { nodeAddress } from "./route.js";
-import { counted, duration, factor, number } from "./units.js";
+import { counted, duration, factor, naturalOrder, number } from "./units.js";
 
 // A row for each point or peer, and a column for each node. The colour is the cell's mean over its row's usual one.
 
 const ROW_HEIGHT = 22;
-const WIDEST_COLUMN = 110;
+const WIDEST_COLUMN = 180;
 const NARROWEST_NAMED = 20;
 const MOST_PINNED = 12;
+const FIRST_ROWS = 30;
 const PINNED_GAP = 16;
 /** The mean of fewer calls is drawn faintly, and puts no node first. */
 const SURE_CALLS = 30;
@@ -129,10 +130,7 @@ function heatLegend(usual) {
   );
 }
 
-/** `describe` gives a row's `name`, `detail` and `href`, and `cellHref` where a click on its cell of a node leads. */
-export function heatMap(report, { describe, cellHref, usual }) {
-  const worst = (place) => Math.max(...report.nodes.map((_, node) => sureRatio(report.rows[place], node)));
-  const rows = worstFirst(report.rows.length, worst).places.map((place) => report.rows[place]);
+function drawRows(report, rows, { describe, cellHref }) {
   const [canvas, heads] = [el("canvas", { role: "img", ariaLabel: "Heat map of mean latencies" }), el("div")];
   let columns = [];
   const cellAt = ({ offsetX, offsetY }) => {
@@ -169,10 +167,19 @@ export function heatMap(report, { describe, cellHref, usual }) {
       href ? link(href, name) : name,
       detail && el("small", null, detail),
     );
-  return [
-    heatLegend(usual),
-    el("div.heat", null, el("div"), heads, el("div.names", null, rows.map(describe).map(rowHead)), cells),
-    report.rows_left_out > 0 &&
-      el("p.hint", null, `${counted(report.rows_left_out, "further row")} stand out less, and are left out.`),
-  ];
+  return el("div.heat", null, el("div"), heads, el("div.names", null, rows.map(describe).map(rowHead)), cells);
+}
+
+/** `describe` gives a row's `name`, `detail` and `href`, and `cellHref` where a click on its cell of a node leads. */
+export function heatMap(report, options) {
+  const names = new Map(report.rows.map((row) => [row, options.describe(row).name]));
+  const byName = report.rows.toSorted((a, b) => naturalOrder(names.get(a), names.get(b)));
+  const worst = (place) => Math.max(...report.nodes.map((_, node) => sureRatio(byName[place], node)));
+  const rows = worstFirst(byName.length, worst).places.map((place) => byName[place]);
+  const leftOut =
+    report.rows_left_out > 0 && hint(`Rows that stand out less, and are left out: ${number(report.rows_left_out)}.`);
+  const onclick = () => fill(body, drawRows(report, rows, options), leftOut);
+  const rest = rows.length > FIRST_ROWS ? el("button.more", { onclick }, `Show all ${rows.length} rows`) : leftOut;
+  const body = el("div", null, drawRows(report, rows.slice(0, FIRST_ROWS), options), rest);
+  return [heatLegend(options.usual), body];
 }

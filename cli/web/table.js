@@ -1,7 +1,6 @@
 import { el, fill } from "./dom.js";
-import { number } from "./units.js";
+import { naturalOrder, number } from "./units.js";
 
-const FIRST_ROWS = 50;
 const FURTHER_ROWS = 500;
 
 export function textColumn(title, value, cell = value) {
@@ -22,11 +21,11 @@ export function meter(share, kind = "plain") {
 }
 
 /** It sorts by a click on a header, and a long one can be filtered. What was not measured comes last. */
-export function table(columns, rows, sortedBy) {
+export function table(columns, rows, sortedBy, firstRows = 50) {
   const state = {
     column: columns.find(({ title }) => title === sortedBy),
     isReversed: false,
-    most: FIRST_ROWS,
+    most: firstRows,
     filter: "",
   };
   const body = el("div.scrolls");
@@ -37,7 +36,7 @@ export function table(columns, rows, sortedBy) {
   const compare = (...pair) => {
     const [a, b] = pair.map(state.column.value);
     if (a == null || b == null) return (a == null) - (b == null);
-    return (state.isReversed ? -1 : 1) * (state.column.isNumber ? b - a : a.localeCompare(b, "en", { numeric: true }));
+    return (state.isReversed ? -1 : 1) * (state.column.isNumber ? b - a : naturalOrder(a, b));
   };
   const matches = (row) =>
     columns.some((column) => !column.isNumber && column.value?.(row)?.toLowerCase().includes(state.filter));

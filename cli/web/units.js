@@ -63,6 +63,8 @@ export function period(from, to) {
   return `${start} – ${start.slice(0, 10) === end.slice(0, 10) ? end.slice(11) : end}`;
 }
 
+export const naturalOrder = new Intl.Collator("en", { numeric: true }).compare;
+
 export function pointName(row) {
   return `${row.module}.${row.point}`;
 }

@@ -97,7 +97,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     endpoint.close((Refusal::Unavailable as u32).into(), b"the coordinator is shutting down");
     if let Some((history, _)) = coordinator.history.get() {
         tokio::task::block_in_place(|| {
-            history.seal(coordinator.clock.second() + 3);
+            history.seal(coordinator.clock.second() + chores::SEALED_AHEAD_AT_SHUTDOWN);
             chores::save_vitals(&coordinator, directory);
         });
     }
@@ -115,13 +115,14 @@ async fn identify(options: &Options, socket: &UdpSocket) -> Result<(Arc<Identity
             token.role
         );
     }
-    let has_database = directory.join(DATABASE).exists();
+    // redb would take an empty file for a new database.
+    let has_database = directory.join(DATABASE).metadata().is_ok_and(|file| file.len() > 0);
     let address = || advertised.clone().map_or_else(|| default_address(socket.local_addr()?), Ok);
     let mut identity = match Identity::load(directory)? {
         Some(identity) if has_database || directory.join(SALVAGED.0).exists() => identity,
         // Without its log it might vote twice in one term, or undo what it had promised.
         Some(identity) if directory.join("history").exists() => bail!(
-            "{} is missing; run 'ubdiag cluster remove {}', and join again with an empty --data-dir",
+            "{} is missing or empty; run 'ubdiag cluster remove {}', and join again with an empty --data-dir",
             directory.join(DATABASE).display(),
             identity.address()
         ),

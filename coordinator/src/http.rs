@@ -1,12 +1,13 @@
 //! Serving HTTP to clients that may stall: each connection has one request and a deadline, and their number is bounded.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::{AbortHandle, abortable};
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use http_body_util::Full;
 use hyper::body::Bytes;
 pub use hyper::http::request::Parts as Request;
@@ -14,9 +15,14 @@ pub use hyper::{HeaderMap, Method, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
-/// A further one pushes out the oldest, so that stalled clients cannot lock the others out.
-const MOST_CONNECTIONS: usize = 32;
 const LONGEST_HEAD: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// A further one pushes out the oldest that is not waiting for its answer, so that stalled clients lock nobody out.
+    pub connections: usize,
+    pub deadline: Duration,
+}
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
@@ -39,31 +45,41 @@ pub fn header_of<'a>(request: &'a Request, name: &str) -> &'a str {
 /// All connections run in the caller's task, so `answer` must not block.
 pub async fn serve<F: Future<Output = Response>>(
     listener: TcpListener,
-    deadline: Duration,
+    Limits { connections, deadline }: Limits,
     answer: impl Fn(Request) -> F,
 ) -> Infallible {
-    let (mut open, mut by_age, answer) = (FuturesUnordered::new(), VecDeque::<AbortHandle>::new(), &answer);
+    let (mut open, mut by_age, answer) =
+        (FuturesUnordered::new(), Vec::<(AbortHandle, Arc<AtomicBool>)>::new(), &answer);
     loop {
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
+            // A request that has arrived is read before another connection can push it out.
+            biased;
             Some(_) = open.next() => continue,
+            accepted = listener.accept() => accepted,
         };
         let Ok((stream, _)) = accepted else {
             // Out of descriptors, most likely.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
+        by_age.retain(|(handle, _)| !handle.is_aborted());
+        if by_age.len() >= connections {
+            let Some(stalled) = by_age.iter().position(|(_, is_waiting)| !is_waiting.load(Relaxed)) else { continue };
+            by_age.remove(stalled).0.abort();
+        }
+        let is_waiting = Arc::<AtomicBool>::default();
+        let shared = is_waiting.clone();
         let service = hyper::service::service_fn(move |request: hyper::Request<_>| {
-            futures_util::FutureExt::map(answer(request.into_parts().0), Ok::<_, Infallible>)
+            let (is_waiting, answering) = (shared.clone(), answer(request.into_parts().0));
+            is_waiting.store(true, Relaxed);
+            answering.inspect(move |_| is_waiting.store(false, Relaxed)).map(Ok::<_, Infallible>)
         });
         let connection = hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(LONGEST_HEAD)
             .serve_connection(TokioIo::new(stream), service);
         let (connection, handle) = abortable(tokio::time::timeout(deadline, connection));
-        by_age.retain(|handle| !handle.is_aborted());
-        by_age.pop_front_if(|_| open.len() >= MOST_CONNECTIONS).inspect(AbortHandle::abort);
-        by_age.push_back(handle.clone());
-        open.push(futures_util::FutureExt::map(connection, move |_| handle.abort()));
+        by_age.push((handle.clone(), is_waiting));
+        open.push(connection.map(move |_| handle.abort()));
     }
 }

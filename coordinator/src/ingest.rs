@@ -1,7 +1,7 @@
 //! Checks an agent's batches and resolves their names.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::Mutex;
 use ubdiag_protocol::batch::{Batch, NameSet, NamesId};
@@ -12,6 +12,8 @@ use crate::history::{Accepted, Attendance, NodeInfo};
 
 /// The distinct points that one node may report in an hour. Further ones are merged into the "(other)" row.
 pub const SERIES_PER_NODE: usize = 8192;
+/// Further names are kept by each node that has them.
+const MOST_SHARED: usize = 200_000;
 const HOUR: u64 = 3600;
 /// A batch further ahead than this was sealed by a clock that had not been set yet.
 const MOST_SECONDS_AHEAD: u64 = 2;
@@ -62,7 +64,8 @@ impl Decoder {
         {
             return Err(BadBatch::Names);
         }
-        self.sets.insert(names.id(), KnownSet { series: vec![None; names.points.len()], names });
+        let id = names.id();
+        self.sets.insert(id, KnownSet { series: vec![None; names.points.len()], names: share_set(id, names) });
         Ok(())
     }
 
@@ -122,7 +125,22 @@ fn share(series: Series, hour: u64) -> Arc<Series> {
     }
     shared.series.get(&series).cloned().unwrap_or_else(|| {
         let series = Arc::new(series);
-        shared.series.insert(series.clone());
+        if shared.series.len() < MOST_SHARED {
+            shared.series.insert(series.clone());
+        }
         series
+    })
+}
+
+/// So do they of each set, of which thousands of nodes with thousands of points would otherwise hold gigabytes.
+fn share_set(id: NamesId, names: Arc<NameSet>) -> Arc<NameSet> {
+    static SHARED: LazyLock<Mutex<HashMap<NamesId, Weak<NameSet>>>> = LazyLock::new(Mutex::default);
+    let mut shared = SHARED.lock();
+    if shared.len() >= MOST_SHARED {
+        shared.clear();
+    }
+    shared.get(&id).and_then(Weak::upgrade).filter(|known| *known == names).unwrap_or_else(|| {
+        shared.insert(id, Arc::downgrade(&names));
+        names
     })
 }

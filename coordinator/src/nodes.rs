@@ -157,9 +157,9 @@ impl Nodes {
         state.with_role(Role::Agent).filter(|(_, identity)| !identity.is_revoked).map(member).collect()
     }
 
-    pub fn rows(&self, state: &State, now: u64) -> Vec<NodeRow> {
+    pub fn rows(&self, state: &State, now: u64, is_wanted: impl Fn(&str) -> bool) -> Vec<NodeRow> {
         let entries = self.0.lock();
-        let rows = state.with_role(Role::Agent).map(|(name, identity)| {
+        let rows = state.with_role(Role::Agent).filter(|(name, _)| is_wanted(name)).map(|(name, identity)| {
             let entry = entries.get(name);
             let connection = entry.and_then(|entry| entry.connection.as_ref());
             NodeRow {

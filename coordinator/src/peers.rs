@@ -98,7 +98,7 @@ impl Peers {
         }
     }
 
-    /// Dialling is a task of its own: Raft gives up on a call sooner than a handshake may take.
+    /// Dialling is a task of its own: callers give up sooner than a handshake may take.
     async fn connection(&self, address: &str) -> Result<Connection, Arc<LinkError>> {
         let mut link = {
             let mut links = self.links.lock();

@@ -21,7 +21,7 @@ const THINNING: u64 = 6;
 const KEPT_SECONDS: u64 = 30 * 86_400;
 /// Of each node's processes that have exited, the latest are kept: one of them may be the one that ran out of memory.
 const MOST_EXITED: usize = 8;
-/// Of the whole cluster.
+/// Running, in the whole cluster.
 const MOST_TRACKS: usize = 40_000;
 const MOST_NAME_BYTES: usize = 64 << 20;
 
@@ -74,11 +74,11 @@ impl Store {
         let node = Arc::make_mut(&mut shared);
         vitals.rules.truncate(MOST_RULES);
         (node.rules, node.unwatched) = (vitals.rules, vitals.unwatched);
+        contents.tracks -= node.running();
         node.tracks.iter_mut().for_each(|track| track.has_exited = true);
-        contents.tracks -= node.tracks.len();
         for process in vitals.processes.into_iter().take(MOST_PROCESSES) {
             let mut place = node.tracks.iter().position(|track| (track.pid, track.life) == (process.pid, process.life));
-            if place.is_none() && contents.tracks + node.tracks.len() < MOST_TRACKS {
+            if place.is_none() && contents.tracks + node.running() < MOST_TRACKS {
                 place = Some(node.tracks.len());
                 node.tracks.push(Track::new(&process));
             }
@@ -92,7 +92,7 @@ impl Store {
             (track.has_exited, std::cmp::Reverse(2 * track.last().second - track.samples[0].second))
         });
         node.tracks.truncate(node.tracks.partition_point(|track| !track.has_exited) + MOST_EXITED);
-        contents.tracks += node.tracks.len();
+        contents.tracks += node.running();
         contents.nodes.insert(name, shared);
     }
 
@@ -123,7 +123,7 @@ impl Store {
             (FILE.1.load(&directory.join(FILE.0))?.unwrap_or_default(), self.0.lock());
         for track in nodes.values_mut().flat_map(|node| &mut node.tracks) {
             track.names = track.names.drain().filter_map(|(id, name)| Some((id, contents.share(name)?))).collect();
-            contents.tracks += 1;
+            contents.tracks += usize::from(!track.has_exited);
         }
         contents.nodes = nodes.into_iter().map(|(name, node)| (name, Arc::new(node))).collect();
         Ok(())
@@ -137,11 +137,17 @@ impl Store {
                 Arc::make_mut(node).tracks.retain(|track| track.last().second + KEPT_SECONDS > now);
                 is_enrolled(name)
             });
-            contents.tracks = contents.nodes.values().map(|node| node.tracks.len()).sum();
+            contents.tracks = contents.nodes.values().map(|node| node.running()).sum();
             contents.names.retain(|name| Arc::strong_count(name) > 1);
             contents.name_bytes = contents.names.iter().map(|name| name.bytes()).sum();
         }
         files::replace(&directory.join(FILE.0), &FILE.1.encode(&self.nodes()))
+    }
+}
+
+impl Node {
+    fn running(&self) -> usize {
+        self.tracks.iter().filter(|track| !track.has_exited).count()
     }
 }
 

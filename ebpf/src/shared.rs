@@ -112,6 +112,9 @@ pub struct Settings {
     pub pid: u32,
     pub own_pid: u32,
     pub reads_task_registers: u32,
+    /// `sched_switch` has a fourth argument from Linux 5.18.
+    pub reads_previous_state: u32,
+    pub has_offspring: u32,
     pub sample_bytes: u32,
     /// With this many bytes waiting in the ring, stacks are sampled.
     pub backlog_to_sample: u64,

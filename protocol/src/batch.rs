@@ -19,8 +19,6 @@ pub struct Batch {
     pub sequence: u64,
     /// The second of cluster time that the calls are booked under, fixed when the batch is sealed.
     pub second: u64,
-    /// The node's own monotonic clock at that moment.
-    pub monotonic_ns: u64,
     /// How many seconds, up to and including `second`, the batch accounts for. That is 1 as a rule, more if the agent
     /// was not running, and 0 if another batch accounts for this second. Of several, the last one does.
     pub seconds: u32,

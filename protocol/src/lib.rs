@@ -6,6 +6,8 @@ pub mod capture;
 pub mod clock;
 pub mod codec;
 pub mod files;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 pub mod link;
 pub mod message;
 pub mod report;

@@ -174,6 +174,14 @@ int main(int, char** argv) {
     for (PerfKey& key : keys) key = static_cast<PerfKey>(1 + random() % kPoints);
     const auto shuffled = [](int i) { Section(keys[i & 0xffff]); };
 
+    static uint16_t sparse[1 << 16];
+    for (uint16_t& point : sparse) point = ubdiag_point("Many", std::to_string(random() % 3900).c_str());
+    const auto scattered = [](int i) {
+        ubdiag_span span = UBDIAG_SPAN(sparse[i & 0xffff]);
+        ubdiag_start(&span);
+        ubdiag_end(&span, 0);
+    };
+
     PrintWorst("section", shuffled);
     PrintWorst("two_reads", kTwoReads);
     Compare({{"check", CheckingCall}}, 3);
@@ -185,9 +193,11 @@ int main(int, char** argv) {
              {"next", stages},
              {"section_120_points", [&] { return PerCall(shuffled); }},
              {"section_120_points_cold", [&] { return Cold(shuffled); }},
+             {"section_3900_points", [&] { return PerCall(scattered); }},
              {"prometheus_cpp", [&] { return PerCall(observe); }}},
             kRounds);
     Compare({{"two_reads_64_threads", [] { return OnThreads(64, kTwoReads); }},
-             {"section_64_threads", [] { return OnThreads(64, kSection); }}},
+             {"section_64_threads", [] { return OnThreads(64, kSection); }},
+             {"section_512_threads", [] { return OnThreads(512, kSection); }}},
             3);
 }

@@ -93,6 +93,21 @@ APART int64_t Rally(size_t rounds) {
     return Now(CLOCK_THREAD_CPUTIME_ID) - began;
 }
 
+// Each level goes on from one of two places, by chance, so that hardly two stacks are alike.
+APART void Wander(size_t levels) {
+    if (levels == 0) {
+        void* volatile block = malloc(64);
+        Burn(50);
+        free(block);
+    } else if (rand() % 2 == 0) {
+        Wander(levels - 1);
+        asm volatile("nop");
+    } else {
+        Wander(levels - 1);
+        asm volatile("nop; nop");
+    }
+}
+
 int main() {
     std::cout << std::unitbuf;
     for (std::string command, argument; std::cin >> command;) {
@@ -104,6 +119,11 @@ int main() {
         if (command == "crowd") Repeat(count, [] { pause(); });
         if (command == "loop") Repeat(count, [] { Split(1); });
         if (command == "extra") Repeat(count, Extra);
+        if (command == "wander") {
+            static size_t depth;
+            depth = count;
+            Repeat(1, [] { Wander(depth); });
+        }
         if (command == "work") answer = std::to_string(Work(count));
         if (command == "rally") answer = std::to_string(Rally(count));
         std::cout << answer << "\n";

@@ -325,6 +325,14 @@ const std::map<std::string, std::function<std::string()>> kCommands = {
          for (uint64_t call = 0; call < count * calls; ++call)
              RecordNamed("Many", to_string(call % count), 1000 + call / count * 997);
      })},
+    // scatter POINTS CALLS_A_SECOND goes on for ever.
+    {"scatter", Ok([] {
+         const uint64_t count = Next(), rate = Next();
+         std::thread([=] {
+             for (std::mt19937_64 random;; usleep(static_cast<useconds_t>(1000000 / rate)))
+                 RecordNamed("Many", to_string(random() % count), uint64_t{1000} << random() % 15);
+         }).detach();
+     })},
     {"close-descriptors", Ok([] { closefrom(3); })},
     {"init",
      [] {

@@ -21,6 +21,13 @@ const ARGUMENTS: [&str; 9] = [
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ];
 
+/// Charts are drawn in the frame after their answer.
+const UNTIL_DRAWN: &str = "
+    const frame = () => new Promise(requestAnimationFrame);
+    await new Promise((done) => setTimeout(done));
+    do await frame(); while (document.querySelector('main').ariaBusy !== 'false');
+    await frame();";
+
 pub struct Browser {
     session: String,
     _driver: Process,
@@ -80,16 +87,18 @@ impl Browser {
         self.post("/execute/sync", json!({ "script": format!("return (async () => {expression})()"), "args": [] }))
     }
 
-    /// Returns the page's clock in milliseconds, two frames after its last answer.
+    /// Returns the page's clock in milliseconds, once the view has been drawn.
     #[track_caller]
     pub fn settle(&self) -> f64 {
-        let script = "{
-            const frame = () => new Promise(requestAnimationFrame);
-            do await frame(); while (document.querySelector('main').ariaBusy !== 'false');
-            await frame();
-            return performance.now();
-        }";
-        self.eval(script).as_f64().unwrap()
+        self.eval(&format!("{{ {UNTIL_DRAWN} return performance.now(); }}")).as_f64().unwrap()
+    }
+
+    /// The milliseconds from `statement` until the view that it leads to has been drawn.
+    pub fn time(&self, statement: &str) -> f64 {
+        let script = format!(
+            "{{ const began = performance.now(); {statement}; {UNTIL_DRAWN} return performance.now() - began; }}"
+        );
+        self.eval(&script).as_f64().unwrap()
     }
 
     #[track_caller]

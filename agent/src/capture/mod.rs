@@ -8,9 +8,10 @@ mod nominator;
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::inotify;
 use tokio::sync::watch;
@@ -62,11 +63,7 @@ impl Capture {
 
     pub fn fetch(&self, Fetch { ids, since_ns }: &Fetch) -> Fetched {
         let offset_ns = self.offset_ns();
-        let mut fetched = self
-            .buffer
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .fetch(ids, since_ns.saturating_sub_signed(offset_ns));
+        let mut fetched = self.buffer.lock().fetch(ids, since_ns.saturating_sub_signed(offset_ns));
         let starts = fetched.stages.iter_mut().map(|stage| &mut stage.start_ns);
         starts
             .chain(fetched.blind_ns.iter_mut().flat_map(|(from, to)| [from, to]))
@@ -81,7 +78,7 @@ impl Capture {
     }
 
     pub fn has_ids(&self) -> bool {
-        !self.buffer.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+        !self.buffer.lock().is_empty()
     }
 }
 
@@ -101,7 +98,7 @@ fn run(capture: &Weak<Capture>, mut rings: Rings, changes: Option<OwnedFd>) {
         last_id = if drained.is_empty() { last_id } else { Some(Instant::now()) };
         let is_quiet = was_quiet && drained.is_empty();
         drained.iter().for_each(|drained| nominator.observe(drained));
-        capture.buffer.lock().unwrap_or_else(PoisonError::into_inner).extend(drained, monotonic_ns());
+        capture.buffer.lock().extend(drained, monotonic_ns());
         let second = capture.clock.second();
         if std::mem::replace(&mut nominated_in, second) != second && !was_quiet {
             let (mut nominations, offset_ns) =

@@ -103,32 +103,39 @@ impl Consumer for Objects {
     }
 }
 
-/// The addresses of `enter` and `leave`. A note holds three addresses, and then its provider, name and arguments.
+/// The addresses of `enter` and `leave`.
 fn points(binary: &Binary) -> Option<Vec<(u64, u8)>> {
-    let (elf, mut points) = (binary.elf()?, Vec::new());
-    let mut notes =
-        elf.section_by_name(".note.stapsdt")?.elf_section_header().notes(elf.endian(), elf.data()).ok()??;
-    while let Ok(Some(note)) = notes.next() {
-        let Some((addresses, strings)) =
-            note.desc().split_at_checked(24).filter(|_| note.n_type(elf.endian()) == NT_STAPSDT)
-        else {
-            continue;
-        };
-        let [address, noted_base, _semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(addresses);
-        let base = elf.section_by_name(".stapsdt.base").map_or(noted_base, |section| section.address());
-        let address = address.wrapping_add(base).wrapping_sub(noted_base);
-        let kind = match Vec::from_iter(strings.split(|&byte| byte == 0))[..] {
-            [b"ob_mempoint", b"enter", ..] => site::OBJECT_ENTER,
-            [b"ob_mempoint", b"leave", ..] => site::OBJECT_LEAVE,
-            _ => continue,
-        };
-        // The linker leaves the notes of code that it has dropped.
-        points.extend(
-            binary
-                .code_from(address)
-                .filter(|code| NOPS.iter().any(|nop| code.starts_with(nop)))
-                .map(|_| (address, kind)),
-        );
+    let elf = binary.elf()?;
+    let base = elf.section_by_name(".stapsdt.base").map(|section| section.address());
+    let notes = elf.section_by_name(".note.stapsdt")?.elf_section_header().notes(elf.endian(), elf.data()).ok()??;
+    let probes = notes.map_while(Result::ok).filter(|note| note.n_type(elf.endian()) == NT_STAPSDT);
+    // The linker leaves the notes of code that it has dropped.
+    let is_there = |address| binary.code_from(address).is_some_and(|code| NOPS.iter().any(|nop| code.starts_with(nop)));
+    Some(probes.filter_map(|note| parse_note(note.desc(), base)).filter(|(address, _)| is_there(*address)).collect())
+}
+
+/// A note holds three addresses, and then its provider, name and arguments. `base` is where `.stapsdt.base` now lies.
+fn parse_note(note: &[u8], base: Option<u64>) -> Option<(u64, u8)> {
+    let (addresses, strings) = note.split_at_checked(24)?;
+    let [address, noted_base, _semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(addresses);
+    let kind = match Vec::from_iter(strings.split(|&byte| byte == 0))[..] {
+        [b"ob_mempoint", b"enter", ..] => site::OBJECT_ENTER,
+        [b"ob_mempoint", b"leave", ..] => site::OBJECT_LEAVE,
+        _ => return None,
+    };
+    Some((address.wrapping_add(base.unwrap_or(noted_base)).wrapping_sub(noted_base), kind))
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(ubdiag_protocol::fuzzing::config())]
+
+    #[test]
+    fn a_damaged_note_is_skipped_unless_its_names_are_whole(damage in ubdiag_protocol::fuzzing::damage(), base: Option<u64>) {
+        let note = [bytemuck::bytes_of(&[0x1100_u64, 0x2000, 0]), b"ob_mempoint\0leave\08@%rdi\0"].concat();
+        assert_eq!(parse_note(&note, Some(0x3000)), Some((0x2100, site::OBJECT_LEAVE)));
+        let damaged = damage.apply(&note);
+        let is_ours = damaged.get(24..).is_some_and(|names| names.starts_with(b"ob_mempoint\0leave"));
+        assert!(is_ours || parse_note(&damaged, base).is_none());
     }
-    Some(points)
 }

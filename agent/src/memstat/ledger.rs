@@ -16,6 +16,8 @@ use crate::stacks::Place;
 
 /// Past this, threads share their sites. At twice as many, new stacks share one.
 const SITES_BY_THREAD: usize = 100_000;
+/// So do they once the sites have this many frames, which only deep recursion reaches first.
+const MOST_FRAMES: usize = 6 << 20;
 const MOST_CHANGES: usize = 4 << 20;
 /// A call further down the stack than this is on another stack, and not inside the allocator.
 const ALLOCATOR_STACK_BYTES: u64 = 64 << 10;
@@ -69,6 +71,7 @@ pub struct Ledger {
     /// The stack, and then the thread as a place.
     index: HashMap<Arc<[Place]>, u32>,
     sites: Vec<(Site, [f64; 2])>,
+    frames: usize,
     changes: Vec<(u32, u64)>,
     totals: Usage,
     is_sampled: bool,
@@ -88,15 +91,16 @@ impl Ledger {
         if let Some(&site) = self.index.get(&stack[..]) {
             return site;
         }
-        let tid = if self.sites.len() < SITES_BY_THREAD { tid } else { 0 };
+        let tid = if self.sites.len() < SITES_BY_THREAD && 2 * self.frames < MOST_FRAMES { tid } else { 0 };
         stack.pop();
-        if tid == 0 && self.sites.len() >= 2 * SITES_BY_THREAD {
+        if tid == 0 && (self.sites.len() >= 2 * SITES_BY_THREAD || self.frames >= MOST_FRAMES) {
             stack.clear();
         }
         let frames = stack[..].into();
         key(stack, tid);
         *self.index.entry(stack[..].into()).or_insert_with(|| {
             let usage = Usage { first_seen_ns: Some(wall_ns()), ..Usage::default() };
+            self.frames += stack.len();
             self.sites.push((Site { tid, stack: frames, usage, variance: 0.0 }, [0.0; 2]));
             self.sites.len() as u32 - 1
         })

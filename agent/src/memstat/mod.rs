@@ -125,8 +125,10 @@ impl Memstat {
             Source::Probes { probed, .. } => probed.look(),
             Source::Sampler(sampled) => sampled.look(&self.process).context("cannot read the heap sampler")?,
         };
-        if look.sites.len() > self.rows.known() {
+        let new_tids = || look.sites.iter().skip(self.rows.known()).map(|site| site.tid);
+        if new_tids().any(|tid| !self.outer_tids.contains_key(&tid)) {
             self.outer_tids.extend(self.process.outer_tids());
+            new_tids().for_each(|tid| _ = self.outer_tids.entry(tid).or_insert(tid));
         }
         for site in look.sites.iter().skip(self.rows.known()) {
             self.rows.add_site(site.tid, self.namer.stack(&binaries, &site.stack), &mut self.namer.frames);

@@ -31,7 +31,9 @@ pub struct Tracker {
     space: AddressSpace,
     cache: Cache,
     places: Vec<Place>,
+    /// Those that have been seen, or that may have been lost in a gap.
     unloads: u64,
+    has_gap: bool,
     searched_at: Instant,
 }
 
@@ -69,6 +71,7 @@ impl Probed {
             cache: Cache::default(),
             places: Vec::new(),
             unloads: 0,
+            has_gap: false,
             searched_at: Instant::now() - SEARCH_PAUSE,
         };
         Ok(Self {
@@ -95,10 +98,13 @@ impl Consumer for Tracker {
     fn take(&mut self, event: &Event, stack: &[u8], maps: &mut Maps) {
         let (&Event { tid, address, size, .. }, kind, ip, sp) =
             (event, event.site.kind, event.registers.ip, event.registers.sp);
+        if std::mem::take(&mut self.has_gap) {
+            self.unloads = maps.count(count::CHANGES);
+        }
         match kind {
             site::RETURN | site::NEW_RETURN => self.ledger.leave(tid, sp, kind == site::NEW_RETURN, address, size),
             site::LIBRARIES => self.search(maps),
-            site::UNLOAD => self.unloads += 1,
+            site::UNLOAD => self.unloads = maps.count(count::CHANGES).min(self.unloads + 1),
             site::EXEC => {}
             _ if self.ledger.is_inner(tid, ip, sp) && event.stack_bytes > 0 => maps.learn_top(event, None),
             _ if self.ledger.is_inner(tid, ip, sp) => {}
@@ -112,6 +118,7 @@ impl Consumer for Tracker {
 
     fn note_gap(&mut self) {
         self.ledger.forget_calls();
+        self.has_gap = true;
     }
 }
 

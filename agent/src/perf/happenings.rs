@@ -16,6 +16,8 @@ use crate::stacks::{AddressSpace, Binaries, Binary, Cache, Place, Walk};
 
 /// Further stacks are cut to their innermost frame.
 const MOST_STACKS: usize = 500_000;
+/// So are they past this many frames in all, which only deep recursion reaches first.
+const MOST_FRAMES: usize = 12 << 20;
 const MOST_PROCESSES: usize = 4096;
 /// Of the processes outside the target that wake its threads.
 const MOST_STRANGERS: usize = 64;
@@ -63,6 +65,7 @@ pub struct Unwound {
 #[derive(Default)]
 pub struct Stacks {
     pub all: IndexSet<Unwound, foldhash::fast::RandomState>,
+    frames: usize,
     binaries: Binaries,
 }
 
@@ -96,6 +99,8 @@ pub struct Interpreter {
     /// Finds the files of a process that has gone.
     first: Arc<Process>,
     processes: HashMap<u32, Known>,
+    /// The oldest first. Their exits are not seen.
+    strangers: std::collections::VecDeque<u32>,
     cache: Cache,
     places: Vec<Place>,
 }
@@ -110,6 +115,7 @@ impl Interpreter {
             reach,
             first: first.clone(),
             processes,
+            strangers: Default::default(),
             cache: Cache::default(),
             places: Vec::new(),
         }
@@ -127,17 +133,19 @@ impl Interpreter {
         self.processes.insert(process.pid(), known);
     }
 
-    fn is_target(&self, pid: u32) -> bool {
+    pub fn is_target(&self, pid: u32) -> bool {
         let is_any = self.reach == Reach::Host && pid != 0 && pid != std::process::id();
         self.processes.get(&pid).map_or(is_any, |known| known.is_target)
     }
 
     fn meet(&mut self, pid: u32, is_target: bool) {
-        let strangers = || self.processes.values().filter(|known| !known.is_target).count();
-        if !self.processes.contains_key(&pid)
-            && self.processes.len() < MOST_PROCESSES
-            && (is_target || strangers() < MOST_STRANGERS)
-        {
+        if !self.processes.contains_key(&pid) && self.processes.len() < MOST_PROCESSES {
+            self.strangers.extend((!is_target).then_some(pid));
+            if self.strangers.len() > MOST_STRANGERS
+                && let Some(oldest) = self.strangers.pop_front().filter(|&oldest| !self.is_target(oldest))
+            {
+                self.processes.remove(&oldest);
+            }
             match Process::open(pid) {
                 Ok(process) => self.introduce(&process, is_target),
                 Err(_) => drop(
@@ -262,10 +270,14 @@ impl Interpreter {
         let program = known.map_or_else(|| "[unknown]".into(), |known| known.program.clone());
         let mut unwound =
             Unwound { program, places: self.places[..].into(), is_whole: walk.is_none_or(|walk| walk.is_whole) };
-        if self.stacks.all.len() >= MOST_STACKS && !self.stacks.all.contains(&unwound) {
+        if (self.stacks.all.len() >= MOST_STACKS || self.stacks.frames >= MOST_FRAMES)
+            && !self.stacks.all.contains(&unwound)
+        {
             let kept = usize::from(self.stacks.all.len() < 2 * MOST_STACKS).min(self.places.len());
             unwound = Unwound { places: self.places[..kept].into(), is_whole: false, ..unwound };
         }
-        (self.stacks.all.insert_full(unwound).0 as StackId, walk)
+        let (frames, (id, is_new)) = (unwound.places.len(), self.stacks.all.insert_full(unwound));
+        self.stacks.frames += if is_new { frames } else { 0 };
+        (id as StackId, walk)
     }
 }

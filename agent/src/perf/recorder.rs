@@ -3,12 +3,13 @@
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use parking_lot::{Mutex, MutexGuard};
 use ubdiag_ebpf::count;
 use ubdiag_protocol::clock::monotonic_ns;
 use ubdiag_protocol::report::{Series, Stack, Targets};
@@ -16,7 +17,7 @@ use ubdiag_protocol::report::{Series, Stack, Targets};
 use super::events::{self, Event};
 use super::happenings::{Happening, Interpreter, Reach, StackId};
 use super::records::{Record, Timed};
-use super::rings::{Rings, Wanted};
+use super::rings::{MOST_RECORDS, Rings, Wanted};
 use super::scheduler::{self, Scheduler};
 use crate::perfpoint::rings::Rings as StageRings;
 use crate::perfpoint::{Region, containers};
@@ -240,7 +241,7 @@ fn open_events(rings: &mut Rings, process: &Process, pid: u32, reach: Reach, has
     }
     rings.follow(&threads).map_err(|error| anyhow!("cannot record: {}", events::explain(&error)))?;
     let crowded = format!(
-        "only the busiest {} of its {count} threads are followed; run as root, or raise ulimit -n",
+        "only the busiest {} of its {count} threads are followed; run as root outside any container",
         threads.len()
     );
     let brief = "threads and children that run for less than one sampling period are missed; run as root outside any container, or raise --frequency";
@@ -271,7 +272,7 @@ fn clock_offset_ns() -> i64 {
 
 impl<L> Recorder<L> {
     pub fn state(&self) -> MutexGuard<'_, State<L>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Names the stacks that are new. Done on the way, it leaves little for the end.
@@ -351,7 +352,7 @@ impl<L: Listener> Reader<L> {
     /// Takes all that happened before `until_ns`.
     fn read(&mut self, until_ns: u64) -> MutexGuard<'_, State<L>> {
         let lost_stages = self.gather();
-        let mut guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.state.lock();
         let State { listener, interpreter, .. } = &mut *guard;
         self.waiting.sort_by_key(|timed| timed.time_ns);
         for Timed { time_ns, pid, tid, what } in
@@ -365,7 +366,9 @@ impl<L: Listener> Reader<L> {
             let happening = match (what, &mut self.scheduler) {
                 (Raw::Record(what), _) => interpreter.record(Timed { time_ns, pid, tid, what }),
                 (Raw::Event(event, stack), Some(scheduler)) => interpreter.event(&event, &stack, &mut scheduler.maps),
-                (Raw::Stage(duration_ns, names, slot), _) if is_wanted && !is_early => {
+                (Raw::Stage(duration_ns, names, slot), _)
+                    if is_wanted && !is_early && (self.reach != Reach::Offspring || interpreter.is_target(pid)) =>
+                {
                     listener.take_stage(
                         tid,
                         time_ns.saturating_sub(duration_ns)..time_ns,
@@ -401,7 +404,9 @@ impl<L: Listener> Reader<L> {
             lost += drained.lost.map_or(0, |(calls, _)| calls);
             let is_new = |tid| tid != 0 && !self.outer_tids.is_empty() && !self.outer_tids.contains_key(&tid);
             if drained.stages.iter().any(|stage| is_new(stage.tid)) {
-                self.outer_tids = self.process.outer_tids();
+                self.outer_tids.extend(self.process.outer_tids());
+                // So that a thread that has gone is not looked for again.
+                drained.stages.iter().for_each(|stage| _ = self.outer_tids.entry(stage.tid).or_insert(stage.tid));
             }
             self.waiting.extend(drained.stages.iter().filter(|stage| stage.tid != 0).map(|stage| Timed {
                 time_ns: stage.end_ns.saturating_add_signed(-self.clock_offset_ns),
@@ -414,7 +419,7 @@ impl<L: Listener> Reader<L> {
             self.waiting.push(Timed { time_ns, pid, tid, what: Raw::Record(what) })
         });
         for ring in self.scheduler.iter_mut().map(|scheduler| &mut scheduler.ring) {
-            for _ in 0..1 << 17 {
+            for _ in 0..MOST_RECORDS {
                 let Some(record) = ring.next() else { break };
                 let (event, stack) = split(&record);
                 self.spent_ns += u64::from(event.spent_ns);

@@ -129,7 +129,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 5000, ..Default::default() })]
+        #![proptest_config(ubdiag_protocol::fuzzing::config())]
 
         #[test]
         fn no_record_panics_or_yields_more_than_it_holds(kind in 0..16_u32, flags: u16, words in prop::collection::vec(prop_oneof![0..4_u64, any::<u64>()], 0..24)) {

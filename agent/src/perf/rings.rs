@@ -18,6 +18,8 @@ const STACK_BYTES: u32 = 32 << 10;
 /// Of all rings together.
 const MOST_BYTES: usize = 256 << 20;
 const MOST_EVENTS: usize = 8192;
+/// More than a ring holds. A drain stops there, so that a fast writer cannot keep the reader.
+pub const MOST_RECORDS: usize = 1 << 20;
 const SET_OUTPUT: libc::Ioctl = 0x2405;
 
 #[derive(Clone, Copy)]
@@ -48,7 +50,7 @@ impl Rings {
             Some((_, frequency)) => frequency as usize * STACK_BYTES as usize / 5,
             None => 4 << 20,
         };
-        let mut bytes = needed.clamp(1 << 20, (MOST_BYTES / cpus.len()).max(1 << 20)).next_power_of_two();
+        let mut bytes = needed.next_power_of_two().clamp(1 << 20, 1 << (MOST_BYTES / cpus.len()).ilog2().max(20));
         loop {
             let open = |(cpu, pmu): &(usize, Pmu)| {
                 let owner = Event::DUMMY.builder(false).one_cpu(*cpu).clockid(Clock::MONOTONIC).build()?;
@@ -132,10 +134,9 @@ impl Rings {
         self.events.iter_mut().filter_map(|event| event.read_full().ok()?.lost()).sum()
     }
 
-    /// What a ring holds at the most, so that a fast writer cannot keep the reader there.
     pub fn drain(&mut self, mut take: impl FnMut(Timed<Record>)) {
         for (ring, ..) in &mut self.rings {
-            for _ in 0..1 << 17 {
+            for _ in 0..MOST_RECORDS {
                 let Some(record) = ring.next_record() else { break };
                 records::parse(record.ty(), record.misc(), &record.to_contiguous(), self.wanted.period())
                     .into_iter()

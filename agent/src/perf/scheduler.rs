@@ -49,15 +49,22 @@ pub fn sample_filter(pid: u32) -> Result<OwnedFd> {
 
 impl Scheduler {
     pub fn attach(pid: u32, counts_syscalls: bool, has_offspring: bool) -> Result<Self> {
-        // A thread's registers can be had from Linux 5.15, in a kernel with BTF.
-        Self::load(pid, counts_syscalls, has_offspring, true).or_else(|error| {
-            tracing::debug!("{error:#}");
-            Self::load(pid, counts_syscalls, has_offspring, false)
-        })
+        // A thread's registers can be had from Linux 5.15, in a kernel with BTF, and its state from 5.18.
+        let load = |has_stacks: bool, has_state: bool| {
+            let (reads_task_registers, reads_previous_state) = (has_stacks.into(), has_state.into());
+            let settings = Settings {
+                reads_task_registers,
+                reads_previous_state,
+                has_offspring: has_offspring.into(),
+                ..settings(pid)?
+            };
+            Self::load(settings, counts_syscalls).inspect_err(|error| tracing::debug!("{error:#}"))
+        };
+        load(true, true).or_else(|_| load(true, false)).or_else(|_| load(false, false))
     }
 
-    fn load(pid: u32, counts_syscalls: bool, has_offspring: bool, has_stacks: bool) -> Result<Self> {
-        let settings = Settings { reads_task_registers: has_stacks.into(), ..settings(pid)? };
+    fn load(settings: Settings, counts_syscalls: bool) -> Result<Self> {
+        let (has_stacks, has_offspring) = (settings.reads_task_registers != 0, settings.has_offspring != 0);
         let (mut programs, ring, maps) = Programs::load(settings, RING_BYTES, &["TASKS", "SYSCALLS", "STACK_TOPS"])?;
         CONTEXTS.into_iter().try_for_each(|name| programs.trace(name, name))?;
         programs.trace("at_waking", "sched_waking")?;

@@ -1,14 +1,13 @@
 //! Finds what has changed in the segments since it was last reported.
 //!
 //! For each segment the collector keeps a ledger of what has been reported. A change is the reading less the ledger,
-//! counter by counter, and is then added to the ledger. So a reading that briefly misses a call only delays it, and
-//! the ledgers can be rebuilt from the batches in the spool.
+//! counter by counter, and is then added to the ledger. So a reading that briefly misses a call only delays it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use parking_lot::Mutex;
 use ubdiag::layout::region::{Region, SegmentName};
 use ubdiag_protocol::batch::{NameSet, NamesId, Part, Row};
 use ubdiag_protocol::report::Series;
@@ -16,57 +15,17 @@ use ubdiag_protocol::summary::Stats;
 
 use super::containers;
 use super::files::{self, Listing, SegmentFile};
+use super::ledger::{Ledger, Ledgers, Reported, SegmentKey};
 use super::reader::{Detail, Reader};
 use super::snapshot::Snapshot;
 
 /// So that no user can make the agent hold more.
 const SEGMENTS_PER_USER: usize = 4096;
 const LEDGER_BYTES_PER_USER: usize = 256 << 20;
+/// Ledgers are kept packed from this slot on, and wholly once their user's take this much.
+const OPEN_SLOTS: usize = 256;
+const OPEN_BYTES_PER_USER: usize = 16 << 20;
 const DEPARTED_SERIES: usize = 1024;
-
-/// The uid and the random id of a segment.
-pub type SegmentKey = (u32, u64);
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ledger {
-    lost_calls: u64,
-    /// By slot.
-    points: Vec<Stats>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ledgers(BTreeMap<SegmentKey, Ledger>);
-
-/// Which ledger entries a batch's parts and losses were taken from.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Origins {
-    /// For each part, its segment and the slot of its first name.
-    pub parts: Vec<(SegmentKey, u16)>,
-    pub losses: Vec<(SegmentKey, u64)>,
-}
-
-impl Ledger {
-    fn bytes(&self) -> usize {
-        self.points.iter().map(|stats| size_of::<Stats>() + stats.histogram.heap_bytes()).sum()
-    }
-}
-
-impl Ledgers {
-    /// Enters a batch that was reported after these ledgers were saved.
-    pub fn replay(&mut self, parts: &[Part], origins: &Origins) {
-        for (part, &(segment, first_slot)) in parts.iter().zip(&origins.parts) {
-            let points = &mut self.0.entry(segment).or_default().points;
-            for (row, stats) in part.rows.iter().filter_map(|row| Some((row, row.stats().ok()?))) {
-                let slot = usize::from(first_slot) + row.place();
-                points.resize_with(points.len().max(slot + 1), Stats::default);
-                points[slot].merge(&stats);
-            }
-        }
-        for &(segment, calls) in &origins.losses {
-            self.0.entry(segment).or_default().lost_calls += calls;
-        }
-    }
-}
 
 pub struct Change {
     pub names: Arc<NameSet>,
@@ -88,15 +47,15 @@ pub struct Departed(Arc<Mutex<HashMap<Series, Stats>>>);
 
 impl Departed {
     pub fn totals(&self) -> HashMap<Series, Stats> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().clone()
     }
 
     fn add(&self, watched: &Watched, ledger: &Ledger) {
-        let mut totals = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut totals = self.0.lock();
         let all_series = watched.names.iter().flat_map(|(_, set)| (0..).map_while(|place| set.series(place)));
-        for (series, stats) in all_series.map(Series::without_peer).zip(&ledger.points) {
+        for (series, reported) in all_series.map(Series::without_peer).zip(&ledger.points) {
             let has_room = totals.len() < DEPARTED_SERIES || totals.contains_key(&series);
-            totals.entry(if has_room { series } else { Series::other() }).or_default().merge(stats);
+            totals.entry(if has_room { series } else { Series::other() }).or_default().merge(&reported.clone().into());
         }
     }
 }
@@ -237,18 +196,20 @@ impl Watched {
             changes.losses.push((segment, snapshot.lost_calls() - ledger.lost_calls));
             ledger.lost_calls = snapshot.lost_calls();
         }
-        ledger.points.resize_with(ledger.points.len().max(snapshot.points.len()), Stats::default);
+        ledger.points.resize_with(ledger.points.len().max(snapshot.points.len()), Reported::default);
         let sets = snapshot.points.chunks_mut(NameSet::CAPACITY).zip(ledger.points.chunks_mut(NameSet::CAPACITY));
         for (index, ((points, reported), (id, names))) in sets.zip(&self.names).enumerate() {
             let mut rows = Vec::new();
             for (place, (point, reported)) in points.iter_mut().zip(reported).enumerate() {
-                if point.stats.counts == reported.counts {
-                    continue;
+                if point.stats.counts != reported.counts() {
+                    point.stats.subtract(reported.open());
+                    if point.stats.counts != Default::default() {
+                        reported.open().merge(&point.stats);
+                        rows.push(Row::new(place, &point.stats));
+                    }
                 }
-                point.stats.subtract(reported);
-                if point.stats.counts != Default::default() {
-                    reported.merge(&point.stats);
-                    rows.push(Row::new(place, &point.stats));
+                if index * NameSet::CAPACITY >= OPEN_SLOTS || bytes_used > OPEN_BYTES_PER_USER {
+                    reported.pack();
                 }
             }
             if !rows.is_empty() {

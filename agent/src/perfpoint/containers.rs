@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{Gid, Uid};
 use ubdiag::layout::control::{ControlPage, Found};
 use ubdiag::layout::region::{DIRECTORY, Path, Region, SegmentName};
@@ -35,7 +35,7 @@ struct Container {
 }
 
 fn containers() -> MutexGuard<'static, BTreeMap<u32, Container>> {
-    CONTAINERS.lock().unwrap_or_else(PoisonError::into_inner)
+    CONTAINERS.lock()
 }
 
 pub fn any() -> bool {

@@ -8,6 +8,7 @@ mod calibration;
 pub(crate) mod collector;
 pub(crate) mod containers;
 mod files;
+pub mod ledger;
 mod local_view;
 pub(crate) mod presence;
 mod reader;

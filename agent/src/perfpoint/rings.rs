@@ -281,6 +281,9 @@ impl Recorded {
         if slots > self.names.series.len() {
             return Err(reader::damaged("a call has no name"));
         }
+        // They are kept for seconds, under a cap in bytes.
+        drained.ids.shrink_to_fit();
+        drained.stages.shrink_to_fit();
         Ok(Drained { names: self.names.clone(), ..drained })
     }
 }
@@ -341,8 +344,8 @@ impl Position {
         out: &mut Drained,
     ) -> io::Result<()> {
         let (first_unit, start, pages) = self.rings[self.ring_of(run.start)];
-        out.ids.reserve_exact((run.end - run.start) as usize);
-        out.stages.reserve_exact((run.end - run.start) as usize);
+        out.ids.reserve((run.end - run.start) as usize);
+        out.stages.reserve((run.end - run.start) as usize);
         while !run.is_empty() {
             let (page, mut place) = ((run.start - start) / PAGE_EVENTS % pages, (run.start - start) % PAGE_EVENTS);
             let count =

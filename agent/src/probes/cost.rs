@@ -1,21 +1,18 @@
-//! What the probes cost their target, and the budget for that.
+//! What the probes cost their target.
 //!
 //! The kernel programs time themselves. The traps that lead to them cost more, and vary twentyfold between machines and
 //! instructions, so they are timed once on functions of our own.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::process::maps::Line;
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use ubdiag_ebpf::{Event, site};
 
 use super::kernel::Links;
-use crate::process::Process;
-
-const WINDOW: Duration = Duration::from_secs(1);
+use crate::process::maps::Line;
 
 #[derive(Clone, Copy)]
 pub struct Traps {
@@ -53,7 +50,7 @@ impl Traps {
     /// The programs ignore this process, so only the traps are timed.
     pub fn measure(programs: &mut super::Programs, links: &mut Links) -> Result<Self> {
         static MEASURED: Mutex<Option<Traps>> = Mutex::new(None);
-        let mut measured = MEASURED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut measured = MEASURED.lock();
         if let Some(traps) = *measured {
             return Ok(traps);
         }
@@ -87,36 +84,4 @@ fn time(function: extern "C" fn()) -> u64 {
         (now() - began).as_nanos() as u64 / CALLS
     });
     *rounds.select_nth_unstable(3).1
-}
-
-pub struct Meter {
-    process: Arc<Process>,
-    budget: Option<f64>,
-    /// When the window began, and the probes' and the target's time by then.
-    window: (Instant, u64, Option<Duration>),
-}
-
-impl Meter {
-    pub fn new(process: Arc<Process>, budget: Option<f64>) -> Self {
-        Self { window: (Instant::now(), 0, process.cpu_time()), process, budget }
-    }
-
-    /// The budget is a share of each second, or of the target's CPU time in it if that is more. Returns why to stop.
-    pub fn check(&mut self, spent_ns: u64) -> Option<String> {
-        let (budget, (began, spent_before_ns, cpu_before)) = (self.budget?, self.window);
-        let (spent, elapsed) = (Duration::from_nanos(spent_ns - spent_before_ns), began.elapsed());
-        let cpu = || self.process.cpu_time().zip(cpu_before).map_or(Duration::ZERO, |(now, before)| now - before);
-        if spent.div_duration_f64(elapsed.max(WINDOW)) > budget && spent.div_duration_f64(cpu()) > budget {
-            let share = spent.div_duration_f64(elapsed.max(cpu())).min(1.0);
-            return Some(format!(
-                "the observation stopped early: it was taking {:.0}% of the target's time, and the overhead budget is {}%; to go on, raise --max-overhead",
-                share * 100.0,
-                (budget * 1e6).round() / 1e4,
-            ));
-        }
-        if elapsed >= WINDOW {
-            self.window = (Instant::now(), spent_ns, self.process.cpu_time());
-        }
-        None
-    }
 }

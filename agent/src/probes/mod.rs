@@ -4,21 +4,23 @@
 
 mod cost;
 mod kernel;
+mod meter;
 mod programs;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use ubdiag_ebpf::{Event, count, site};
 
-pub use self::cost::Meter;
 use self::cost::Traps;
 use self::kernel::Attached;
 pub use self::kernel::Probe;
+pub use self::meter::Meter;
 pub use self::programs::{Maps, Programs, in_namespace, split};
 use crate::process::Process;
 
@@ -101,7 +103,7 @@ impl<C: Consumer> Probes<C> {
 
 impl<C> Probes<C> {
     pub fn state(&self) -> MutexGuard<'_, State<C>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Returns once all events have been taken. The probes are out within a second of that.
@@ -150,7 +152,7 @@ impl<C: Consumer> Reader<C> {
     /// How many events it took, or `None` if the observation is over.
     fn read(&mut self, is_open: bool) -> Option<usize> {
         let (Attached { ring, maps, .. }, mut taken) = (&mut self.attached, 0);
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
         while taken < EVENTS_AT_ONCE
             && !self.has_executed
             && let Some(record) = ring.next()

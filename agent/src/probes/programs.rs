@@ -41,7 +41,7 @@ pub fn split(record: &[u8]) -> (Event, &[u8]) {
 }
 
 impl Programs {
-    /// Only the maps that `uses` names get their full size, since the kernel allocates them at once.
+    /// Of the large maps, only those that `uses` names get their full size, since the kernel allocates them at once.
     pub fn load(settings: Settings, ring_bytes: u32, uses: &[&str]) -> Result<(Self, RingBuf<MapData>, Maps)> {
         // Before Linux 5.11, maps count as locked memory.
         let unlimited = rustix::process::Rlimit { current: None, maximum: None };

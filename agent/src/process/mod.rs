@@ -48,7 +48,10 @@ impl Process {
         let gone = || anyhow!("there is no process with the pid {pid}; it may have exited, so look it up again");
         let named = Self::through(pid, pid).map_err(|_| gone())?;
         let pid = value(&named.text("status").map_err(|_| gone())?, "Tgid").ok_or_else(gone)?;
-        let mut threads = [pid].into_iter().chain(named.threads()).filter_map(|tid| Self::through(pid, tid).ok());
+        let mut threads = [pid]
+            .into_iter()
+            .chain(std::iter::once_with(|| named.threads()).flatten())
+            .filter_map(|tid| Self::through(pid, tid).ok());
         let mut process = threads.find(Self::is_running).ok_or_else(gone)?;
         process.name.program = program_names(process.tid).into_iter().next().unwrap_or_default();
         Ok(process)
@@ -97,11 +100,14 @@ impl Process {
 
     /// A field of `stat`, by its number in proc(5).
     pub fn stat<T: std::str::FromStr>(&self, number: usize) -> Option<T> {
-        self.stat_in("stat", number)
+        self.stats_in("stat", [number]).map(|[value]| value)
     }
 
-    pub fn stat_in<T: std::str::FromStr>(&self, file: &str, number: usize) -> Option<T> {
-        self.text(file).ok()?.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse().ok()
+    /// Several at once, since the kernel sums over all threads at each reading.
+    pub fn stats_in<T: std::str::FromStr, const N: usize>(&self, file: &str, numbers: [usize; N]) -> Option<[T; N]> {
+        let text = self.text(file).ok()?;
+        let fields = Vec::from_iter(text.rsplit_once(')')?.1.split_whitespace());
+        Vec::from_iter(numbers.iter().filter_map(|number| fields.get(number - 3)?.parse().ok())).try_into().ok()
     }
 
     /// False too if only the thread that it is read through has exited.
@@ -120,7 +126,7 @@ impl Process {
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
-        let ticks = self.stat::<u64>(14)? + self.stat::<u64>(15)?;
+        let ticks = self.stats_in::<u64, 2>("stat", [14, 15])?.iter().sum::<u64>();
         Some(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
     }
 
@@ -131,7 +137,7 @@ impl Process {
 
     /// Minor and major.
     pub fn page_faults(&self) -> Option<[u64; 2]> {
-        Some([self.stat(10)?, self.stat(12)?])
+        self.stats_in("stat", [10, 12])
     }
 
     /// A thread's time on a CPU and on a run queue, and its turns on a CPU.

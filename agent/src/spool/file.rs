@@ -9,9 +9,9 @@ use ubdiag_protocol::codec;
 use ubdiag_protocol::files::{Format, FormatError};
 
 use super::Sealed;
-use crate::perfpoint::collector::Origins;
+use crate::perfpoint::ledger::Origins;
 
-const FORMAT: Format = Format { magic: *b"ubdiagSP", version: 1 };
+const FORMAT: Format = Format { magic: *b"ubdiagSP", version: 2 };
 
 pub fn encode(sealed: &Sealed, known_names: &mut HashSet<NamesId>, is_first: bool) -> Vec<u8> {
     let used_names = sealed.batch.parts.iter().map(|part| part.names).zip(&sealed.names);

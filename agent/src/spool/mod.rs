@@ -14,15 +14,16 @@ use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use ubdiag_protocol::batch::{Batch, Incarnation, NameSet, NamesId, Receipts};
 use ubdiag_protocol::clock::SavedClock;
 use ubdiag_protocol::files::{self, Format, FormatError};
 
-use crate::perfpoint::collector::{Ledgers, Origins};
+use crate::perfpoint::ledger::{Ledgers, Origins};
 
 const CHECKPOINT_FORMAT: Format = Format { magic: *b"ubdiagCK", version: 1 };
 const CHECKPOINT: &str = "checkpoint";
@@ -91,7 +92,7 @@ impl Backlog {
     }
 
     fn files(&self) -> MutexGuard<'_, BTreeMap<u64, Entry>> {
-        self.files.lock().unwrap_or_else(PoisonError::into_inner)
+        self.files.lock()
     }
 
     fn path(&self, number: u64) -> PathBuf {

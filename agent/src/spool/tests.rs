@@ -82,3 +82,19 @@ fn damage_to_any_byte_is_noticed_so_that_no_call_is_reported_twice() {
         assert!(Spool::open(directory.path(), 1 << 20).unwrap().1.ledgers.is_none(), "byte {at}");
     }
 }
+
+proptest::proptest! {
+    #![proptest_config(ubdiag_protocol::fuzzing::config())]
+
+    #[test]
+    fn a_damaged_file_gives_only_batches_that_were_written(damage in ubdiag_protocol::fuzzing::damage()) {
+        static FILE: std::sync::LazyLock<(Vec<Batch>, Vec<u8>)> = std::sync::LazyLock::new(|| {
+            let (written, mut names) = ([0, 1, 2].map(sealed), Default::default());
+            let records = written.iter().map(|sealed| file::encode(sealed, &mut names, sealed.batch.sequence == 0));
+            let bytes = records.flatten().collect();
+            (written.map(|sealed| sealed.batch).into(), bytes)
+        });
+        let read = Vec::from_iter(file::read(&damage.apply(&FILE.1)).0.into_iter().map(|sealed| sealed.batch));
+        assert!(FILE.0.starts_with(&read));
+    }
+}

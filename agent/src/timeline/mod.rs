@@ -31,6 +31,8 @@ pub struct TimelineObserver {
     recorder: Recorder<Collector>,
     /// At the start, and as last seen.
     surroundings: [Surroundings; 2],
+    /// At the start and at the end.
+    thermal: [Vec<Option<u64>>; 2],
     /// The same for each thread's time on a run queue, if wake-ups cannot be seen.
     run_delays: HashMap<u32, [u64; 2]>,
 }
@@ -76,6 +78,7 @@ impl TimelineObserver {
             targets: observation.targets.clone(),
             recorder,
             surroundings: [first.clone(), first],
+            thermal: [thermal_throttlings(), Vec::new()],
             run_delays: HashMap::new(),
         };
         observer.look_around(true);
@@ -104,50 +107,46 @@ fn page_faults(process: &Process, targets: &Targets) -> Option<[u64; 2]> {
         }
         // With the children that have been waited for.
         Targets::Launched(_) => {
-            let [minor, major] = process.page_faults()?;
-            Some([minor + process.stat::<u64>(11)?, major + process.stat::<u64>(13)?])
+            let [minor, children_minor, major, children_major]: [u64; 4] =
+                process.stats_in("stat", [10, 11, 12, 13])?;
+            Some([minor + children_minor, major + children_major])
         }
-        Targets::Thread(tid) => {
-            let file = format!("task/{tid}/stat");
-            Some([process.stat_in(&file, 10)?, process.stat_in(&file, 12)?])
-        }
+        Targets::Thread(tid) => process.stats_in(&format!("task/{tid}/stat"), [10, 12]),
         _ => process.page_faults(),
     }
 }
 
-fn surroundings(process: &Process, targets: &Targets) -> Surroundings {
-    let counts = |cpu: usize| {
-        ["core", "package"].map(|kind| {
-            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/thermal_throttle/{kind}_throttle_count"))
-                .ok()?
-                .trim()
-                .parse::<u64>()
-                .ok()
-        })
+/// By CPU, where the kernel counts them.
+fn thermal_throttlings() -> Vec<Option<u64>> {
+    let count = |cpu: usize, kind| {
+        let path = format!("/sys/devices/system/cpu/cpu{cpu}/thermal_throttle/{kind}_throttle_count");
+        std::fs::read_to_string(path).ok()?.trim().parse::<u64>().ok()
     };
+    let both = |cpu| ["core", "package"].into_iter().filter_map(|kind| count(cpu, kind)).reduce(|a, b| a + b);
+    events::pmus().into_iter().flat_map(|pmu| pmu.cpus).map(both).collect()
+}
+
+fn surroundings(process: &Process, targets: &Targets) -> Surroundings {
     Surroundings {
         page_faults: page_faults(process, targets),
         cgroup_throttling: cgroup::throttling(process).filter(|_| *targets != Targets::Host),
-        // Of the CPU that had most, since those of a package or a core share their counts.
-        thermal_throttlings: events::pmus()
-            .iter()
-            .flat_map(|pmu| &pmu.cpus)
-            .filter_map(|&cpu| counts(cpu).into_iter().flatten().reduce(|a, b| a + b))
-            .max(),
+        thermal_throttlings: None,
     }
 }
 
-fn change([first, last]: &[Surroundings; 2]) -> Surroundings {
+fn change([first, last]: &[Surroundings; 2], thermal: &[Vec<Option<u64>>; 2]) -> Surroundings {
     let pairs = |first: Option<[u64; 2]>, last: Option<[u64; 2]>| {
         first.zip(last).map(|(first, last)| [0, 1].map(|at| last[at].saturating_sub(first[at])))
     };
     Surroundings {
         page_faults: pairs(first.page_faults, last.page_faults),
         cgroup_throttling: pairs(first.cgroup_throttling, last.cgroup_throttling),
-        thermal_throttlings: first
-            .thermal_throttlings
-            .zip(last.thermal_throttlings)
-            .map(|(first, last)| last.saturating_sub(first)),
+        // Of the CPU that had most, since those of a package or a core share their counts.
+        thermal_throttlings: thermal[0]
+            .iter()
+            .zip(&thermal[1])
+            .filter_map(|(first, last)| last.as_ref()?.checked_sub((*first)?))
+            .max(),
     }
 }
 
@@ -163,6 +162,7 @@ impl Observer for TimelineObserver {
 
     fn detach(&mut self) {
         self.recorder.stop();
+        self.thermal[1] = thermal_throttlings();
         self.look_around(false);
     }
 
@@ -230,7 +230,7 @@ impl Observer for TimelineObserver {
             waits,
             frames,
             demand,
-            surroundings: change(&self.surroundings),
+            surroundings: change(&self.surroundings, &self.thermal),
             syscalls: state
                 .syscalls
                 .as_ref()

@@ -6,11 +6,12 @@ mod watched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 use ubdiag::layout::board::Subject as BoardSubject;
@@ -88,7 +89,7 @@ impl Watch {
         std::thread::Builder::new().name("watch".into()).spawn(move || {
             let mut watcher =
                 Watcher { region, page, memfd_device, memfds: HashMap::new(), processes: BTreeMap::new() };
-            let (mut due, rules) = (Instant::now(), || rules.lock().unwrap_or_else(PoisonError::into_inner).1.clone());
+            let (mut due, rules) = (Instant::now(), || rules.lock().1.clone());
             loop {
                 match incoming.recv_timeout(due.saturating_duration_since(Instant::now())) {
                     Ok((observation, reply)) => {
@@ -100,8 +101,10 @@ impl Watch {
                 }
                 if due <= Instant::now() {
                     due = Instant::now() + Duration::from_secs(INTERVAL_SECONDS);
+                    let stage = ubdiag::start!("Agent", "Watch");
                     jobs.expire();
                     sender.send_replace(Arc::new(watcher.vitals(&rules())));
+                    stage.end();
                 }
             }
         })?;
@@ -109,7 +112,7 @@ impl Watch {
     }
 
     pub fn offer_rules(&self, revision: u64, mut rules: Vec<Rule>) {
-        let mut known = self.rules.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.rules.lock();
         if revision >= known.0 {
             rules.truncate(MOST_RULES);
             *known = (revision, rules);

@@ -22,6 +22,9 @@ pub struct Daemon {
     /// DEBUG, INFO, WARN or ERROR
     #[arg(long, value_name = "LEVEL", default_value = "INFO", value_parser = values::log_level)]
     pub log_level: tracing::Level,
+    /// Record this daemon's own PerfPoints, as any program's are
+    #[arg(long)]
+    pub measure_self: bool,
     #[command(flatten)]
     pub lifetime: Lifetime,
 }
@@ -73,7 +76,7 @@ pub struct Coordinator {
     #[arg(long, value_name = "node|LABEL", value_parser = values::metrics_by, requires = "metrics")]
     pub metrics_by: Option<GroupBy>,
     /// The most histograms. Further calls are counted under (other)
-    #[arg(long, value_name = "N", default_value = "2000", value_parser = clap::value_parser!(u32).range(1..=50_000))]
+    #[arg(long, value_name = "N", default_value = "2000", value_parser = clap::value_parser!(u32).range(1..=20_000))]
     pub metrics_series: u32,
     /// Prepare to be the only coordinator of the cluster in --data-dir, and exit: after a restore, or when a quorum is lost
     #[arg(long)]

@@ -17,7 +17,6 @@ const PATIENCE: Duration = Duration::from_secs(8);
 /// A coordinator whose disk hangs keeps its connections alive.
 const LONGEST_ANSWER: Duration = Duration::from_secs(120);
 
-#[derive(Clone)]
 pub struct Client {
     path: PathBuf,
     credentials: Credentials,

@@ -36,8 +36,8 @@ pub fn run(Cluster { command, operator }: Cluster) -> Result<()> {
             Command::Login { token, name, force } => {
                 Client::login(&operator, &token.parse().map_err(anyhow::Error::msg)?, &name, force).await
             }
-            Command::Ui { port, lifetime } => web::serve(Client::open(&operator)?, port, lifetime.duration).await,
-            Command::Report(options) => web::write_report(&Client::open(&operator)?, &options).await,
+            Command::Ui { port, lifetime } => web::serve(&operator, port, lifetime.duration).await,
+            Command::Report(options) => web::write_report(&operator, &options).await,
             command => execute(command, &mut Client::open(&operator)?).await,
         }
     })
@@ -107,7 +107,7 @@ async fn execute(command: Command, client: &mut Client) -> Result<()> {
         Command::Trace { id, output, format } => {
             let report = ask!(client, Request::Trace { id }, Response::Trace(found) => found);
             if let Some(path) = output {
-                std::fs::write(&path, render::requests::perfetto(&report))
+                std::fs::write(&path, crate::export::perfetto::of_request(&report))
                     .with_context(|| format!("cannot write {}", path.display()))?;
             }
             Output::new(&format).emit(&report)

@@ -1,4 +1,4 @@
-//! Timelines as Chrome trace JSON, which Perfetto opens. A thread has a track for its states and one for its stages.
+//! Timelines and requests as Chrome trace JSON, which Perfetto opens. A thread has a track for its states and one for its stages.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -6,9 +6,11 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use serde_json::{Value, json};
-use ubdiag_protocol::report::{Activity, ThreadState, Timeline};
+use ubdiag_protocol::report::{Activity, ThreadState, Timeline, TraceReport};
 
+use crate::render::requests::{end_ns, id_text, outcome_name, stage_name};
 use crate::render::timeline::waker_text;
+use crate::render::to_json;
 
 /// Above any thread id. A track's number is its thread's, plus this for each further track.
 const TRACK_STEP: u32 = 1 << 22;
@@ -16,11 +18,11 @@ const MOST_TRACKS: usize = 64;
 
 /// Slices on one track must nest. It holds, for each track, the ends of those that are open.
 #[derive(Default)]
-pub struct Tracks(Vec<Vec<u64>>);
+struct Tracks(Vec<Vec<u64>>);
 
 impl Tracks {
     /// Slices must come by their start, and of equal starts the longer first.
-    pub fn place(&mut self, start_ns: u64, end_ns: u64) -> usize {
+    fn place(&mut self, start_ns: u64, end_ns: u64) -> usize {
         self.0.iter_mut().for_each(|open| open.retain(|&end| end > start_ns));
         let track = self.0.iter().position(|open| open.last().is_none_or(|&end| end >= end_ns)).unwrap_or(self.0.len());
         self.0.resize(self.0.len().max(track + 1), Vec::new());
@@ -95,4 +97,25 @@ fn events(timeline: &Timeline, put: &mut impl FnMut(Value) -> io::Result<()>) ->
 
 fn state_name(state: ThreadState) -> &'static str {
     ["Running", "Runnable (preempted)", "Runnable (woken)", "Blocked"][state as usize]
+}
+
+/// A request. Its parallel stages get tracks of their own.
+pub fn of_request(report: &TraceReport) -> String {
+    let mut stages = Vec::from_iter(report.traces.iter().flat_map(|trace| &trace.stages));
+    stages.sort_by_key(|stage| (&stage.node, stage.pid, stage.start_ns, std::cmp::Reverse(stage.duration_ns)));
+    let (origin_ns, mut events) = (stages.iter().map(|stage| stage.start_ns).min().unwrap_or(0), Vec::new());
+    for (process, stages) in (1..).zip(stages.chunk_by(|a, b| (&a.node, a.pid) == (&b.node, b.pid))) {
+        let name = format!("{} {} (pid {})", stages[0].node, stages[0].series.program, stages[0].pid);
+        events.push(json!({ "ph": "M", "name": "process_name", "pid": process, "args": { "name": name } }));
+        let mut tracks = Tracks::default();
+        for stage in stages {
+            let track = tracks.place(stage.start_ns, end_ns(stage));
+            events.push(json!({
+                "ph": "X", "name": stage_name(&stage.series), "pid": process, "tid": process * 1000 + track,
+                "ts": (stage.start_ns - origin_ns) as f64 / 1e3, "dur": stage.duration_ns as f64 / 1e3,
+                "args": { "request": id_text(report.id), "outcome": outcome_name(stage.outcome), "clock_bound_ns": stage.clock_bound_ns, "network_ns": stage.network_ns },
+            }));
+        }
+    }
+    to_json(&json!({ "displayTimeUnit": "ns", "traceEvents": events }))
 }

@@ -151,7 +151,7 @@ impl<'a, V: View> Session<'a, V> {
     /// With an `interval` it also reports on the way. `own` are the nodes to compare with the rest.
     async fn run(&mut self, interval: Option<Duration>, own: Option<Scope>) -> Result<()> {
         let (interrupted, apart, duration) = (stop::on_signal()?, self.observation.apart, self.observation.duration);
-        let started = self.place.ask(Step::Start(Box::new(self.observation.clone()))).await?;
+        let started = self.ask_unless_interrupted(Step::Start(Box::new(self.observation.clone()))).await?;
         let processes = started.observed.processes;
         if processes == 0 {
             return Err(self.explain_nothing(started));
@@ -179,7 +179,7 @@ impl<'a, V: View> Session<'a, V> {
             following.await
         };
         // Also after a failure, so that the probes come out at once.
-        let finished = followed.and(self.place.ask(Step::Finish(apart)).await)?;
+        let finished = followed.and(self.ask_unless_interrupted(Step::Finish(apart)).await)?;
         self.notes.extend(self.launched.take().map(Launched::end).transpose()?.flatten());
         let Observed { processes: left, failures, .. } = &finished.observed;
         if *left == 0 && (finished.coverage.is_none() || !failures.is_empty()) {
@@ -194,6 +194,16 @@ impl<'a, V: View> Session<'a, V> {
             self.view.take_own(self.place.ask(Step::Finish(apart)).await?.observed.findings)?;
         }
         self.show(finished, true)
+    }
+
+    /// A node may take minutes. Its job ends by itself once nobody renews it.
+    async fn ask_unless_interrupted(&mut self, step: Step) -> Result<Answer> {
+        let interrupted = stop::on_signal()?;
+        tokio::select! {
+            biased;
+            answer = self.place.ask(step) => answer,
+            () = interrupted => bail!("interrupted while waiting for the nodes"),
+        }
     }
 
     /// Returns when all targets have ended.

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Map, json};
 use ubdiag_protocol::report::{Change, DiffReport, DiffRow};
 
-use super::cluster::{coverage_json, coverage_lines, window_json, window_line};
+use super::frame::{coverage_json, coverage_lines, window_json, window_line};
 use super::requests::stage_json;
 use super::{Column, Page, Report, Table, to_json, units};
 

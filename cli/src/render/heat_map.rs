@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use ubdiag_protocol::report::{HeatMap, HeatRow};
 
-use super::cluster::{coverage_json, window_json};
+use super::frame::{coverage_json, window_json};
 use super::requests::stage_json;
 use super::to_json;
 

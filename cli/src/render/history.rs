@@ -6,7 +6,8 @@ use serde_json::Value;
 use ubdiag_protocol::report::{Bins, GroupBy, HistoryReport, PointRow, Window};
 use ubdiag_protocol::summary::{Figures, Percentile};
 
-use super::cluster::{coverage_json, framed, key_cells, key_columns, marks_json, point_json, to_ns, window_json};
+use super::cluster::{framed, key_cells, key_columns, marks_json, point_json};
+use super::frame::{coverage_json, to_ns, window_json};
 use super::points::{PointJson, count_cells, count_columns, serialize_figures, tail_cells, tail_columns};
 use super::units::{self, NOT_MEASURED, optional_ns};
 use super::{Column, Page, Report, Table, to_json};

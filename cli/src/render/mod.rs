@@ -5,6 +5,7 @@ pub mod counters;
 mod csv;
 pub mod diff;
 pub mod doctor;
+mod frame;
 pub mod heat_map;
 pub mod history;
 pub mod memory;
@@ -170,7 +171,7 @@ impl Page {
 
     /// The lines that say which nodes a report covers. All but the first are reasons for doubt.
     pub fn coverage(self, coverage: &Coverage) -> Self {
-        let mut lines = cluster::coverage_lines(coverage).into_iter();
+        let mut lines = frame::coverage_lines(coverage).into_iter();
         self.lines(lines.next()).styled(terminal::WARNING, lines)
     }
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use ubdiag_protocol::report::{Apart, Frame, Origin, ProcessName};
 
-use super::cluster::{coverage_json, window_json, window_line};
+use super::frame::{coverage_json, window_json, window_line};
 use super::{Column, Page, object, to_json};
 use crate::observe::About;
 

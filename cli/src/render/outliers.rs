@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use ubdiag_protocol::report::{Outlier, OutliersReport, Place};
 
-use super::cluster::{coverage_json, to_ns, window_json, window_line};
+use super::frame::{coverage_json, to_ns, window_json, window_line};
 use super::requests::stage_json;
 use super::{Column, Page, Report, Table, to_json, units};
 

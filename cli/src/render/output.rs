@@ -57,8 +57,9 @@ impl Output {
                 None => csv.append(page.name, page.tables()),
             };
             if let Err(error) = written {
+                // Without the screen, so that the warning is not drawn over.
+                (self.csv, self.screen) = (None, None);
                 warn(&format!("warning: {error:#}"));
-                self.csv = None;
             }
         }
         let Some(page) = page.filter(|_| !self.is_json) else { return print(&(report.json() + "\n")) };

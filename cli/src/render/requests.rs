@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use ubdiag_protocol::capture::Outcome;
 use ubdiag_protocol::report::{Cause, CorrelationReport, Series, TailReport, TailRow, Trace, TraceReport, TraceStage};
 
-use super::cluster::{coverage_json, window_json, window_line};
+use super::frame::{coverage_json, window_json, window_line};
 use super::units::{self, optional_ns, short_ns};
 use super::{Column, Page, Report, Table, to_json};
 
@@ -18,7 +18,7 @@ pub fn id_text(id: u64) -> String {
     format!("{id:#x}")
 }
 
-fn stage_name(series: &Series) -> String {
+pub fn stage_name(series: &Series) -> String {
     if series.peer.is_empty() { series.name() } else { format!("{} -> {}", series.name(), series.peer) }
 }
 
@@ -176,11 +176,11 @@ impl Report for TailReport {
     }
 }
 
-fn outcome_name(outcome: Outcome) -> &'static str {
+pub fn outcome_name(outcome: Outcome) -> &'static str {
     ["good", "bad", "not"][outcome as usize]
 }
 
-fn end_ns(stage: &TraceStage) -> u64 {
+pub fn end_ns(stage: &TraceStage) -> u64 {
     stage.start_ns.saturating_add(stage.duration_ns)
 }
 
@@ -275,25 +275,4 @@ impl Report for TraceReport {
             &json!({ "id": id_text(self.id), "coverage": coverage_json(&self.coverage), "partial": newest["partial"], "stages": newest["stages"], "traces": traces }),
         )
     }
-}
-
-/// Chrome's trace format, which Perfetto opens. Slices on one track must nest, so parallel stages get tracks of their own.
-pub fn perfetto(report: &TraceReport) -> String {
-    let mut stages = Vec::from_iter(report.traces.iter().flat_map(|trace| &trace.stages));
-    stages.sort_by_key(|stage| (&stage.node, stage.pid, stage.start_ns, std::cmp::Reverse(stage.duration_ns)));
-    let (origin_ns, mut events) = (stages.iter().map(|stage| stage.start_ns).min().unwrap_or(0), Vec::new());
-    for (process, stages) in (1..).zip(stages.chunk_by(|a, b| (&a.node, a.pid) == (&b.node, b.pid))) {
-        let name = format!("{} {} (pid {})", stages[0].node, stages[0].series.program, stages[0].pid);
-        events.push(json!({ "ph": "M", "name": "process_name", "pid": process, "args": { "name": name } }));
-        let mut tracks = crate::export::perfetto::Tracks::default();
-        for stage in stages {
-            let track = tracks.place(stage.start_ns, end_ns(stage));
-            events.push(json!({
-                "ph": "X", "name": stage_name(&stage.series), "pid": process, "tid": process * 1000 + track,
-                "ts": (stage.start_ns - origin_ns) as f64 / 1e3, "dur": stage.duration_ns as f64 / 1e3,
-                "args": { "request": id_text(report.id), "outcome": outcome_name(stage.outcome), "clock_bound_ns": stage.clock_bound_ns, "network_ns": stage.network_ns },
-            }));
-        }
-    }
-    to_json(&json!({ "displayTimeUnit": "ns", "traceEvents": events }))
 }

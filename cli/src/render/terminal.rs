@@ -87,6 +87,10 @@ pub struct Screen(());
 
 impl Screen {
     pub fn new() -> Result<Self> {
+        static HEARS_SUSPENSIONS: AtomicBool = AtomicBool::new(false);
+        if HEARS_SUSPENSIONS.swap(true, Relaxed) {
+            return Ok(Self(()));
+        }
         let mut suspensions = signal(SignalKind::from_raw(Signal::TSTP.as_raw()))?;
         // It outlives the screen, since a signal that has once been caught stays so.
         tokio::spawn(async move {

@@ -47,6 +47,10 @@ pub fn rate(per_second: f64) -> String {
     format!("{per_second:.decimals$}")
 }
 
+pub fn factor(times: f64) -> String {
+    if times < 10.0 { format!("{times:.1}") } else { count(times.round() as u64) }
+}
+
 pub fn span(seconds: u64) -> String {
     humantime::format_duration(std::time::Duration::from_secs(seconds)).to_string()
 }

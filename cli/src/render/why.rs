@@ -1,9 +1,9 @@
 //! `cluster why`
 
 use serde_json::json;
-use ubdiag_protocol::report::{Fault, Finding, Load, Outlier, OutliersReport, Place, TcpPath, WhyReport};
+use ubdiag_protocol::report::{Fault, Finding, Load, Outlier, OutliersReport, Place, TcpPath, WhyReport, some_of};
 
-use super::cluster::{to_ns, window_line};
+use super::frame::{to_ns, window_line};
 use super::memory::growth;
 use super::outliers::{basis_json, basis_line, outlier_json, place_text, when_text};
 use super::terminal::ALARM;
@@ -20,12 +20,6 @@ struct Told {
     same: Vec<String>,
     not_measured: Vec<&'static str>,
     next: String,
-}
-
-fn list(mut items: Vec<String>) -> String {
-    let more = items.len().saturating_sub(LISTED);
-    items.truncate(LISTED);
-    format!("{}{}", items.join(", "), if more > 0 { format!(" and {more} more") } else { String::new() })
 }
 
 /// Programs choose their own names, and the command is meant to be pasted.
@@ -49,7 +43,7 @@ fn comparison(outlier: &Outlier) -> String {
 fn tcp_text(TcpPath { connections, round_trips_ns, segments, resent }: TcpPath) -> Option<String> {
     let round_trip = units::short_ns(round_trips_ns.checked_div(connections)?);
     Some(format!(
-        "a round trip of {round_trip}, and has resent {} of {} segments",
+        "a round trip of {round_trip}, and has resent {} of {} segments since it connected",
         units::count(resent),
         units::count(segments)
     ))
@@ -57,7 +51,7 @@ fn tcp_text(TcpPath { connections, round_trips_ns, segments, resent }: TcpPath) 
 
 /// The kind of cause, what is wrong, and the command to run next.
 fn headline(finding: &Finding) -> (&'static str, String, String) {
-    let (program, nodes) = (&finding.program, list(finding.nodes.clone()));
+    let (program, nodes) = (&finding.program, some_of(&finding.nodes, LISTED));
     let target =
         format!("--node {} --program {}", word(finding.nodes.first().map_or("", String::as_str)), word(program));
     let percent = |share: Option<f32>| format!("{:.0}%", 100.0 * share.unwrap_or(0.0));
@@ -111,7 +105,7 @@ fn headline(finding: &Finding) -> (&'static str, String, String) {
         }
         (_, Some(outlier), own) => (outlier, own),
     };
-    let (name, factor) = (outlier.series.name(), format!("{:.1} times", outlier.factor()));
+    let (name, factor) = (outlier.series.name(), format!("{} times", units::factor(outlier.factor().into())));
     // A stage that loses far more time than its program runs is waiting.
     let waits = if own.running.is_some_and(|cores| outlier.excess() / 1e9 > 4.0 * cores) { " --off-cpu" } else { "" };
     let (profile, point) = (format!("profile {target} --point {}{waits} --duration 5s", word(&name)), word(&name));
@@ -170,7 +164,7 @@ fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
             .skip(1)
             .map(|outlier| format!("{} ({})", outlier.series.name(), place_text(&outlier.place))),
     );
-    told.evidence.extend((!others.is_empty()).then(|| format!("It also shows in {}", list(others))));
+    told.evidence.extend((!others.is_empty()).then(|| format!("It also shows in {}", some_of(&others, LISTED))));
     if let Fault::Leak(row) = &finding.fault {
         told.evidence.extend(growth::explain(row).iter().skip(1).map(|line| line.trim().to_owned()));
     }
@@ -192,7 +186,7 @@ fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
             ("share of time throttled", load.throttled, 0.02),
             ("page faults a second", load.faults_per_second, 100.0),
             ("IPC", load.ipc, 0.2),
-            ("round trip to the coordinator in ms", load.round_trip_ns.map(|ns| ns / 1e6), 2.0),
+            ("round trip to the coordinator in ms", load.round_trip_ns.map(|ns| ns / 1e6), 5.0),
         ]
     };
     for ((name, own, least), (_, peers, _)) in figures(finding.loads[0]).into_iter().zip(figures(finding.loads[1])) {

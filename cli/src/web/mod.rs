@@ -16,11 +16,12 @@ use ubdiag_protocol::link::LinkError;
 use ubdiag_protocol::trust::Secret;
 
 use self::questions::Question;
+use crate::args::OperatorFile;
 use crate::cluster::client::Client;
 use crate::{render, stop};
 
-/// Enough for the longest profile, and the naming of its stacks.
-const DEADLINE: Duration = Duration::from_secs(240);
+/// The time is enough for the longest profile, and the naming of its stacks.
+const LIMITS: http::Limits = http::Limits { connections: 32, deadline: Duration::from_secs(240) };
 const HEADERS: [(&str, &str); 5] = [
     ("cache-control", "no-store"),
     ("referrer-policy", "same-origin"),
@@ -29,7 +30,8 @@ const HEADERS: [(&str, &str); 5] = [
     ("cross-origin-resource-policy", "same-origin"),
 ];
 
-pub async fn serve(client: Client, port: u16, duration: Option<Duration>) -> Result<()> {
+pub async fn serve(operator: &OperatorFile, port: u16, duration: Option<Duration>) -> Result<()> {
+    Client::open(operator)?;
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
     let listener = listener.with_context(|| format!("cannot listen on 127.0.0.1:{port}"))?;
     let (secret, stop) =
@@ -38,19 +40,19 @@ pub async fn serve(client: Client, port: u16, duration: Option<Duration>) -> Res
     render::say(&format!("http://{}/{secret}/", listener.local_addr()?))?;
     render::warn("open that address in a browser. Whoever has it acts as you, until Ctrl-C ends this");
     let answer = async |request| {
-        let mut response = answer(&request, &secret, &client).await;
+        let mut response = answer(&request, &secret, operator).await;
         HEADERS
             .iter()
             .for_each(|(name, value)| drop(response.headers_mut().insert(*name, HeaderValue::from_static(value))));
         response
     };
     tokio::select! {
-        never = http::serve(listener, DEADLINE, answer) => match never {},
+        never = http::serve(listener, LIMITS, answer) => match never {},
         () = stop => Ok(()),
     }
 }
 
-async fn answer(request: &Request, secret: &str, client: &Client) -> Response {
+async fn answer(request: &Request, secret: &str, operator: &OperatorFile) -> Response {
     let question = match access::admit(request, secret) {
         None => return http::plain(StatusCode::FORBIDDEN, "use the address that 'ubdiag cluster ui' has printed"),
         Some("") => return http::response(StatusCode::OK, "text/html; charset=utf-8", page::document(None)),
@@ -62,9 +64,11 @@ async fn answer(request: &Request, secret: &str, client: &Client) -> Response {
         Ok(question) if question.starts_a_job() && request.method != Method::POST => {
             http::plain(StatusCode::METHOD_NOT_ALLOWED, "use POST")
         }
-        Ok(question) => match question.answer(client).await {
+        Ok(question) => match question.answer(operator).await {
             Ok(json) => http::response(StatusCode::OK, "application/json", json),
-            Err(error) if error.is::<LinkError>() => http::plain(StatusCode::BAD_GATEWAY, &format!("{error:#}")),
+            Err(error) if error.downcast_ref().is_some_and(|error: &LinkError| !error.is_final()) => {
+                http::plain(StatusCode::BAD_GATEWAY, &format!("{error:#}"))
+            }
             Err(error) => http::plain(StatusCode::UNPROCESSABLE_ENTITY, &format!("{error:#}")),
         },
     }

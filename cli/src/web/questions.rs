@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::args::OperatorFile;
 use crate::cluster::client::Client;
 use crate::{cluster, render};
 
@@ -59,9 +60,10 @@ impl Question {
         render::to_json(&(self.topic, &self.program, &self.point, &self.node, &self.id))
     }
 
-    pub async fn answer(&self, client: &Client) -> Result<String> {
+    /// The operator's file is read each time, since certificates are renewed and coordinators come and go.
+    pub async fn answer(&self, operator: &OperatorFile) -> Result<String> {
         ensure!(self.seconds <= LONGEST_PROFILE_SECONDS, "a profile here lasts at most {LONGEST_PROFILE_SECONDS} s");
-        render::capture(Box::pin(cluster::execute_words(self.words(), &mut client.clone()))).await
+        render::capture(Box::pin(cluster::execute_words(self.words(), &mut Client::open(operator)?))).await
     }
 
     /// A value is joined to its option or follows `--`, so none can be taken for an option.

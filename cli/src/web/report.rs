@@ -13,26 +13,28 @@ use ubdiag_protocol::report::Moment;
 
 use super::page;
 use super::questions::{Question, Topic};
+use crate::args::OperatorFile;
 use crate::args::cluster::WebReport;
-use crate::cluster::client::Client;
 use crate::render::{self, progress, units};
 
 /// Those of the findings come first, then the points with the most time. These keep the file to a few megabytes.
 const MOST_POINTS: usize = 30;
 const MOST_NODES: usize = 20;
+/// Up to this many pairs of a point and a node, each has its own history.
+const MOST_PAIRS: usize = 200;
 const MOST_LINK_MAPS: usize = 5;
 /// Of each point, those with the highest P99.
 const MOST_NODE_ROWS: usize = 100;
 const QUESTIONS_AT_ONCE: usize = 3;
 
 struct Collector<'a> {
-    client: &'a Client,
+    operator: &'a OperatorFile,
     /// With the range and the label of all questions.
     base: Question,
     answers: &'a RefCell<IndexMap<String, Value>>,
 }
 
-pub async fn write_report(client: &Client, options: &WebReport) -> Result<()> {
+pub async fn write_report(operator: &OperatorFile, options: &WebReport) -> Result<()> {
     let (scope, answers) = (options.window.scope(), RefCell::default());
     let label = options.label.as_ref().map(|(key, value)| format!("{key}={value}")).unwrap_or_default();
     let base = Question {
@@ -41,7 +43,7 @@ pub async fn write_report(client: &Client, options: &WebReport) -> Result<()> {
         label: label.clone(),
         ..Question::default()
     };
-    let collecting = Collector { client, base, answers: &answers }.run(options.profile);
+    let collecting = Collector { operator, base, answers: &answers }.run(options.profile);
     progress::during(|_| format!("Collecting: {} views so far", answers.borrow().len()), collecting).await?;
     let document = page::document(Some(&render::to_json(&json!({ "label": label, "answers": answers.take() }))));
     let path = options.output.display();
@@ -94,7 +96,10 @@ impl Collector<'_> {
             [Topic::Status, Topic::HeatMap, Topic::Growth, Topic::Keys, Topic::Heap].map(|topic| self.about(topic)),
         );
         let of_point = |topic, (program, point): (String, String)| Question { program, point, ..self.about(topic) };
-        for point in points.into_iter().take(MOST_POINTS) {
+        let is_small = points.len() * names.len() <= MOST_PAIRS;
+        for point in points.into_iter().take(if is_small { MOST_PAIRS } else { MOST_POINTS }) {
+            let on_node = |node: &String| Question { node: node.clone(), ..of_point(Topic::History, point.clone()) };
+            questions.extend(names.iter().filter(|_| is_small).map(on_node));
             questions.extend([Topic::History, Topic::ByNode, Topic::Tail].map(|topic| of_point(topic, point.clone())));
         }
         for (point, node) in findings.iter().filter_map(|finding| Some((point_of(finding)?, text(&finding["node"])))) {
@@ -123,7 +128,7 @@ impl Collector<'_> {
     }
 
     async fn ask(&self, question: Question) -> Result<Value> {
-        let mut answer: Value = serde_json::from_str(&question.answer(self.client).await?)?;
+        let mut answer: Value = serde_json::from_str(&question.answer(self.operator).await?)?;
         if let (Topic::ByNode, Some(rows)) = (question.topic, answer["points"].as_array().map(Vec::len)) {
             answer["rows_left_out"] = rows.saturating_sub(MOST_NODE_ROWS).into();
             answer["points"].as_array_mut().into_iter().for_each(|rows| {
@@ -131,6 +136,8 @@ impl Collector<'_> {
                 rows.truncate(MOST_NODE_ROWS);
             });
         }
+        // No view shows them, so nobody would know that the file names them.
+        answer.as_object_mut().and_then(|members| members.remove("operators"));
         self.answers.borrow_mut().insert(question.key(), answer.clone());
         Ok(answer)
     }

@@ -82,11 +82,19 @@ function heapGraph({ rows, exact }) {
   );
 }
 
+/** The command's advice for an empty report is said again by the panel, in the page's terms. */
+function withoutAdvice(report) {
+  return { ...report, notes: report.notes?.filter((note) => !note.startsWith("the agents have nothing")) };
+}
+
 export function memoryView(page) {
   const panels = [
     ["Growth", "growth", growthTable],
     ["By business object, now", "keys", keyTable],
     ["Live heap by call stack, now", "heap", heapGraph],
   ];
-  return { title: "Memory", content: panels.map(([title, topic, draw]) => page.panel(title, page.ask(topic), draw)) };
+  return {
+    title: "Memory",
+    content: panels.map(([title, topic, draw]) => page.panel(title, page.ask(topic).then(withoutAdvice), draw)),
+  };
 }

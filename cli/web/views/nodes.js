@@ -1,4 +1,4 @@
-import { el, empty, facts, hint, link } from "../dom.js";
+import { el, empty, facts, link } from "../dom.js";
 import { address } from "../route.js";
 import { meter, numberColumn, table, textColumn } from "../table.js";
 import { bytes, dateTime, duration, factor, number, percent, span } from "../units.js";
@@ -52,28 +52,38 @@ export function nodesView(page) {
     report.nodes.length ? table(columns, report.nodes.toSorted(troubledFirst)) : noData(report);
   return {
     title: "Nodes",
-    content: [page.panel("Coordinators", page.status, coordinatorTable), page.panel("Nodes", page.ask("nodes"), draw)],
+    content: [
+      page.panel("Coordinators, now", page.status, coordinatorTable),
+      page.panel("Nodes, now", page.ask("nodes"), draw),
+    ],
   };
 }
 
-function besideCluster({ points, node }) {
+/** The other nodes' calls of a point: the cluster's, less this node's. */
+function peersOf({ cluster, ...own }) {
+  const [calls, nodes] = [cluster.good + cluster.bad - own.good - own.bad, cluster.nodes - 1];
+  return {
+    avg_ns: calls > 0 ? (cluster.total_ns - own.total_ns) / calls : null,
+    calls_per_second: nodes > 0 ? (cluster.calls_per_second - own.calls_per_second) / nodes : null,
+  };
+}
+
+function besidePeers({ points, node }) {
   if (points.length === 0) return empty("This node has reported no calls in this range.");
-  const own = (row) => (row.p99_ns && row.cluster?.p99_ns ? row.avg_ns / row.cluster.avg_ns : null);
-  const pair = (title, key) => [
-    numberColumn(title, (row) => row[key], duration),
-    numberColumn(`Cluster's ${title}`, (row) => row.cluster?.[key], duration),
-  ];
+  const rows = points.map((row) => ({ ...row, peers: peersOf(row) }));
+  const over = (row) => (row.avg_ns != null && row.peers.avg_ns ? row.avg_ns / row.peers.avg_ns : null);
   const columns = [
     ...pointColumns(node.name),
-    numberColumn("Calls/s", (row) => row.calls_per_second),
     numberColumn("Bad", (row) => row.bad / row.ticks, percent),
-    ...pair("P50", "p50_ns"),
-    ...pair("P99", "p99_ns"),
+    numberColumn("P99", (row) => row.p99_ns, duration),
+    numberColumn("Calls/s", (row) => row.calls_per_second),
+    numberColumn("Peers' calls/s", (row) => row.peers.calls_per_second),
     numberColumn("Mean", (row) => row.avg_ns, duration),
-    numberColumn("Over cluster's", own, factor),
-    { title: "", cell: (row) => meter(own(row) / 4, own(row) >= 1.5 ? "bad" : "plain") },
+    numberColumn("Peers' mean", (row) => row.peers.avg_ns, duration),
+    numberColumn("Over peers'", over, factor),
+    { title: "", cell: (row) => meter(over(row) / 4, over(row) >= 1.5 ? "bad" : "plain") },
   ];
-  return [hint("The cluster's figures include this node's calls."), table(columns, points, "Over cluster's")];
+  return table(columns, rows, "Over peers'", 20);
 }
 
 function watchedProcesses(report) {
@@ -109,8 +119,8 @@ export function nodeView(page, { node }) {
       ["Version", report.node.version ?? "N/A"],
       ["Clock bound", duration(report.node.clock_bound_ns)],
     ]),
-    el("h3", null, "Its points beside the cluster's"),
-    besideCluster(report),
+    el("h3", null, "Its points", el("small", null, "Peers are all other nodes that have the point.")),
+    besidePeers(report),
     el("h3", null, "Its processes"),
     watchedProcesses(report),
   ];

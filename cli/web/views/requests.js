@@ -16,18 +16,18 @@ function stageLink(stage) {
 
 function breakdown(report) {
   if (report.requests === 0) return empty("No slow request of this point was captured in this range.");
-  const excess = (row) => row.tail_ns - (row.typical_ns ?? 0);
+  const hasExcess = report.typical_ns != null && report.tail_ns > report.typical_ns;
+  const share = (row) =>
+    hasExcess ? (row.tail_ns - row.typical_ns) / (report.tail_ns - report.typical_ns) : row.tail_ns / report.tail_ns;
   const columns = [
     textColumn("Stage", stageName, stageLink),
     nodeColumn("Node", (row) => row.node),
     numberColumn("In slow requests", (row) => row.tail_ns, duration),
     numberColumn("In ordinary ones", (row) => row.typical_ns, duration),
-    numberColumn(
-      "Share of the excess",
-      (row) => excess(row) / Math.max(excess(report), 1),
-      (share) => percent(Math.round(share * 100) / 100 + 0),
+    numberColumn(hasExcess ? "Share of the excess" : "Share of the time", share, (value) =>
+      percent(Math.round(value * 100) / 100 + 0),
     ),
-    { title: "", cell: (row) => meter(excess(row) / excess(report), "bad") },
+    { title: "", cell: (row) => meter(share(row), "bad") },
   ];
   const example = (id) => link(address("trace", { id }), id);
   return [
@@ -42,7 +42,7 @@ function breakdown(report) {
     el("h3", null, "Open a request's waterfall"),
     el("p.actions.examples", null, report.examples.map(example)),
     el("h3", null, "Mean time on the critical path"),
-    table(columns, report.stages),
+    table(columns, report.stages, null, 8),
   ];
 }
 

@@ -192,13 +192,6 @@ fn split_by_time(mut stages: Vec<Stage>) -> Vec<Vec<Stage>> {
 }
 
 fn describe<'a>(nodes: impl Iterator<Item = &'a str>, what: &str) -> Option<String> {
-    let nodes = std::collections::BTreeSet::from_iter(nodes);
-    let more = nodes
-        .len()
-        .checked_sub(NAMED_NODES)
-        .filter(|&more| more > 0)
-        .map(|more| format!(" and {more} more"))
-        .unwrap_or_default();
-    (!nodes.is_empty())
-        .then(|| format!("{}{more} {what}", Vec::from_iter(nodes.into_iter().take(NAMED_NODES)).join(", ")))
+    let nodes = Vec::from_iter(std::collections::BTreeSet::from_iter(nodes));
+    (!nodes.is_empty()).then(|| format!("{} {what}", ubdiag_protocol::report::some_of(&nodes, NAMED_NODES)))
 }

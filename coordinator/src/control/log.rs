@@ -99,7 +99,9 @@ impl Log {
         let log = self.clone();
         let commit = move || {
             log.explain(|| {
-                let transaction = log.database.begin_write()?;
+                let mut transaction = log.database.begin_write()?;
+                // Otherwise damage to the last commit reads as a torn write, and a vote is silently forgotten.
+                transaction.set_two_phase_commit(true);
                 change(&transaction)?;
                 Ok(transaction.commit()?)
             })

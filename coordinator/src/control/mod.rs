@@ -90,7 +90,6 @@ pub fn salvage(path: &Path) -> Result<State> {
 
 impl Control {
     pub async fn open(path: &Path, id: u64, peers: Arc<Peers>, state: watch::Sender<State>) -> Result<Self> {
-        // The heartbeat is also the deadline of an append, which includes the follower's fsync.
         let config = Config {
             heartbeat_interval: 200,
             election_timeout_min: 500,
@@ -129,10 +128,11 @@ impl Control {
 
     /// Has the leader make the change, wherever that is, and writes the audit line.
     pub async fn change(&self, asked_by: &str, change: Change) -> Result<(), ChangeError> {
-        let deadline = Instant::now() + FIND_LEADER;
+        let (deadline, mut was_sent) = (Instant::now() + FIND_LEADER, false);
         let outcome = loop {
-            match self.try_change(&change, deadline).await {
+            match self.try_change(&change, deadline, &mut was_sent).await {
                 Err(ChangeError::NoQuorum(_)) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
+                Err(ChangeError::NoQuorum(_)) if was_sent => break Err(ChangeError::Uncertain),
                 outcome => break outcome,
             }
         };
@@ -152,7 +152,7 @@ impl Control {
         Ok(())
     }
 
-    async fn try_change(&self, change: &Change, deadline: Instant) -> Result<u64, ChangeError> {
+    async fn try_change(&self, change: &Change, deadline: Instant, was_sent: &mut bool) -> Result<u64, ChangeError> {
         if self.is_leader() {
             return self.lead(change.clone()).await;
         }
@@ -162,10 +162,14 @@ impl Control {
             .flatten()
             .ok_or_else(|| self.no_quorum())?;
         let forwarded = timeout(CHANGE_MEMBERS, self.peers.call(&leader, &PeerRequest::Change(change.clone()))).await;
-        // Every change can be made twice, so one whose answer was lost is tried again while there is time.
+        // One whose answer was lost is tried again while there is time, unless it would be refused for having worked.
+        let is_repeatable = !matches!(change, Change::Command(Command::Remove { .. } | Command::RemoveRule { .. }));
         match forwarded {
             Ok(Ok(outcome)) => outcome,
-            _ if Instant::now() < deadline => Err(self.no_quorum()),
+            _ if is_repeatable && Instant::now() < deadline => {
+                *was_sent = true;
+                Err(self.no_quorum())
+            }
             _ => Err(ChangeError::Uncertain),
         }
     }

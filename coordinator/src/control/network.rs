@@ -1,6 +1,7 @@
 //! Raft's RPCs, over the link that coordinators have anyway.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use openraft::alias::{SnapshotOf, VoteOf};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
@@ -10,9 +11,13 @@ use openraft::raft::{
 };
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
 use super::{State, Types};
 use crate::peers::{PeerRequest, Peers};
+
+/// openraft leaves deadlines to its network. Those that it suggests are shorter than a slow disk's fsync.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Network(pub Arc<Peers>);
 
@@ -31,9 +36,10 @@ impl RaftNetworkFactory<Types> for Network {
 }
 
 impl Client {
-    async fn call<T: DeserializeOwned>(&self, rpc: super::Rpc) -> Result<T, Unreachable<Types>> {
+    async fn call<T: DeserializeOwned>(&self, rpc: super::Rpc, option: RPCOption) -> Result<T, Unreachable<Types>> {
         let request = PeerRequest::Raft { to: self.id, rpc: Box::new(rpc) };
-        self.peers.call(&self.address, &request).await.map_err(|error| Unreachable::new(&error))
+        let answered = timeout(option.soft_ttl().max(LEAST_PATIENCE), self.peers.call(&self.address, &request)).await;
+        answered.map_err(|late| Unreachable::new(&late))?.map_err(|error| Unreachable::new(&error))
     }
 }
 
@@ -43,21 +49,25 @@ impl RaftNetworkV2<Types> for Client {
     async fn append_entries(
         &mut self,
         rpc: AppendEntriesRequest<Types>,
-        _: RPCOption,
+        option: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        Ok(self.call::<Result<_, StreamAppendError<Types>>>(super::Rpc::Append(rpc)).await?.map_err(Into::into))
+        Ok(self.call::<Result<_, StreamAppendError<Types>>>(super::Rpc::Append(rpc), option).await?.map_err(Into::into))
     }
 
-    async fn vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.call(super::Rpc::Vote(rpc)).await?)
+    async fn vote(
+        &mut self,
+        rpc: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        Ok(self.call(super::Rpc::Vote(rpc), option).await?)
     }
 
     async fn pre_vote(
         &mut self,
         rpc: VoteRequest<Types>,
-        _: RPCOption,
+        option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.call(super::Rpc::PreVote(rpc)).await?)
+        Ok(self.call(super::Rpc::PreVote(rpc), option).await?)
     }
 
     async fn full_snapshot(
@@ -65,10 +75,10 @@ impl RaftNetworkV2<Types> for Client {
         vote: VoteOf<Types>,
         snapshot: SnapshotOf<Types, State>,
         cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
-        _: RPCOption,
+        option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         tokio::select! {
-            response = self.call(super::Rpc::Snapshot(vote, snapshot.meta, snapshot.snapshot)) => Ok(response?),
+            response = self.call(super::Rpc::Snapshot(vote, snapshot.meta, snapshot.snapshot), option) => Ok(response?),
             closed = cancelled => Err(closed.into()),
         }
     }

@@ -26,6 +26,8 @@ const PULSE: Duration = Duration::from_millis(500);
 /// How long after its spread a second's last batch is waited for. Later ones go into the next file.
 const SEAL_DELAY: Duration = Duration::from_millis(200);
 
+pub const SEALED_AHEAD_AT_SHUTDOWN: u64 = 3;
+
 pub fn load_clock(directory: &Path) -> Estimate {
     let saved: Option<SavedClock> =
         CLOCK.1.load(&directory.join(CLOCK.0)).inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten();
@@ -34,7 +36,6 @@ pub fn load_clock(directory: &Path) -> Estimate {
 
 /// After a reboot with a wall clock that is behind, cluster time still must not run into what is stored.
 pub fn keep_clock_after(clock: &ClusterClock, stored: Option<Window>) {
-    const SEALED_AHEAD_AT_SHUTDOWN: u64 = 3;
     if let Some(Window { to, .. }) = stored.filter(|stored| stored.to > clock.second() + SEALED_AHEAD_AT_SHUTDOWN) {
         clock.set(Estimate::guess((to * SECOND_NS).wrapping_sub(monotonic_ns()) as i64));
     }
@@ -132,10 +133,14 @@ pub async fn seal(
         sleep(coordinator.clock.until_next(delay)).await;
         let (coordinator, history, exporter) = (coordinator.clone(), history.clone(), exporter.clone());
         let seal = move || {
-            let until = coordinator.clock.second();
+            let (until, mut stage) = (coordinator.clock.second(), ubdiag::start!("History", "Seal"));
             let blocks = history.seal(until);
             let losses = *history.losses().borrow();
-            exporter.inspect(|exporter| exporter.count(&coordinator, blocks, losses, until));
+            if let Some(exporter) = exporter {
+                stage.next(ubdiag::point!("Metrics", "Count"));
+                exporter.count(&coordinator, blocks, losses, until);
+            }
+            stage.end();
         };
         spawn_blocking(seal).await?;
     }
@@ -150,7 +155,12 @@ pub async fn roll_up(coordinator: Arc<Coordinator>, history: Arc<History>) -> Re
         let (history, mut marks) =
             (history.clone(), Vec::from_iter(coordinator.state.borrow().marks.values().copied()));
         marks.sort();
-        spawn_blocking(move || history.roll_up(&marks)).await?;
+        let roll_up = move || {
+            let stage = ubdiag::start!("History", "RollUp");
+            history.roll_up(&marks);
+            stage.end();
+        };
+        spawn_blocking(roll_up).await?;
     }
 }
 

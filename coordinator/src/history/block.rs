@@ -6,7 +6,7 @@
 //! | Section | Holds | Serves |
 //! |---|---|---|
 //! | summary | the merged [`Stats`] of all sources | the cluster's row |
-//! | columns | each source's calls, total and P99 bucket | node counts, the slowest node, analyses |
+//! | columns | each source's calls and total | node counts, the slowest node, analyses |
 //! | cohorts | the merged [`Stats`] of each cohort: up to 64 nodes with like labels | label filters |
 //! | chunks | one cohort's histograms, source by source | rows by node or process |
 
@@ -100,8 +100,8 @@ pub struct Cohort {
     pub chunk: Extent,
 }
 
-/// Source, calls with a duration, the low and high halves of the total, and the bucket of the P99.
-pub type SourceColumns<'a> = Columns<'a, 5>;
+/// Source, calls with a duration, and the low and high halves of the total.
+pub type SourceColumns<'a> = Columns<'a, 4>;
 /// Level, bad calls, abandoned calls, and the length of the packed histogram. The histograms follow.
 pub type ChunkColumns<'a> = Columns<'a, 4>;
 
@@ -164,7 +164,7 @@ impl Block {
     ) -> Result<(), ReadError> {
         let (details, mut histograms) = ChunkColumns::decode(chunk).map_err(|_| self.damaged())?;
         for (in_chunk, in_columns) in cohort.rows.clone().enumerate() {
-            let [source, timed, low, high, _] = columns.columns.map(|column| column.get(in_columns as usize));
+            let [source, timed, low, high] = columns.columns.map(|column| column.get(in_columns as usize));
             let [level, bad, abandoned, length] = details.columns.map(|column| column.get(in_chunk));
             let split =
                 histograms.split_at_checked(length as usize).filter(|_| source < self.index.sources.len() as u64);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ubdiag_protocol::batch::{Incarnation, Receipts, Row};
 use ubdiag_protocol::codec;
 use ubdiag_protocol::report::{Series, Window};
-use ubdiag_protocol::summary::{Counts, Percentile, Stats, packed};
+use ubdiag_protocol::summary::{Counts, Stats, packed};
 
 use super::block::{Attendance, Block, BlockId, Cohort, Index, NodeInfo, Sections, Source, SourceRow};
 use super::columns;
@@ -232,7 +232,7 @@ struct Scratch {
     source: Stats,
     cohort: Stats,
     summary: Stats,
-    columns: Vec<[u64; 5]>,
+    columns: Vec<[u64; 4]>,
     details: Vec<[u64; 4]>,
     histograms: Vec<u8>,
 }
@@ -310,23 +310,18 @@ impl<'a> Builder<'a> {
 impl Scratch {
     fn add_source(&mut self, rows: &[SourceRow]) -> Result<(), packed::Malformed> {
         let start = self.histograms.len();
-        let (level, counts, tail) = if let [row] = rows {
+        let (level, counts) = if let [row] = rows {
             // The usual case in a block of one second. The bytes are kept as they came.
-            let (mut below, mut tail, rank) = (0_u64, 0, Percentile::P99.rank(row.counts.timed));
-            packed::unpack(row.histogram, |bucket, count| {
-                self.cohort.histogram.add(bucket, count);
-                tail = std::hint::select_unpredictable(below < rank, bucket, tail);
-                below = below.wrapping_add(count);
-            })?;
+            packed::unpack_into(row.histogram, &mut self.cohort.histogram)?;
             self.histograms.extend_from_slice(row.histogram);
-            (row.level, row.counts, tail)
+            (row.level, row.counts)
         } else {
             self.source.clear();
             rows.iter().try_for_each(|row| row.add_to(&mut self.source))?;
             let Stats { level, counts, histogram } = &self.source;
             packed::pack(histogram, &mut self.histograms);
             self.cohort.histogram.merge(histogram);
-            (*level, *counts, histogram.buckets_at([Percentile::P99.rank(counts.timed)])[0].unwrap_or(0))
+            (*level, *counts)
         };
         self.cohort.level = self.cohort.level.max(level);
         self.cohort.counts.merge(&counts);
@@ -335,7 +330,6 @@ impl Scratch {
             counts.timed,
             counts.total_ns as u64,
             (counts.total_ns >> 64) as u64,
-            tail as u64,
         ]);
         self.details.push([level.into(), counts.bad, counts.abandoned, (self.histograms.len() - start) as u64]);
         Ok(())

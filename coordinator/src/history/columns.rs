@@ -67,4 +67,18 @@ mod tests {
         let (decoded, rest) = Columns::<4>::decode(&bytes).unwrap();
         assert_eq!(([0, 1].map(|row| decoded.columns.map(|column| column.get(row))), rest), (rows, &[][..]));
     }
+
+    proptest::proptest! {
+        #![proptest_config(ubdiag_protocol::fuzzing::config())]
+
+        #[test]
+        fn damaged_columns_are_refused_or_lie_within_their_bytes(damage in ubdiag_protocol::fuzzing::damage()) {
+            let mut bytes = Vec::new();
+            encode(&[[0, 255, 256], [0, 1, 1 << 40]], &mut bytes);
+            let damaged = damage.apply(&bytes);
+            if let Ok((columns, _)) = Columns::<3>::decode(&damaged) {
+                assert!(columns.columns.iter().map(|column| column.width * columns.rows).sum::<usize>() < damaged.len());
+            }
+        }
+    }
 }

@@ -15,7 +15,7 @@ use ubdiag_protocol::files::{Format, FormatError};
 
 use super::block::{Block, Index};
 
-const FORMAT: Format = Format { magic: *b"ubdiagHB", version: 1 };
+const FORMAT: Format = Format { magic: *b"ubdiagHB", version: 2 };
 const TRAILER: u64 = 16;
 pub const EXTENSION: &str = "blocks";
 

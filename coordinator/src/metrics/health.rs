@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use ubdiag_protocol::report::NodeRow;
+use ubdiag_protocol::trust::LIFETIME;
 
 use super::exposition::{Family, Kind, label};
 use crate::serve::Coordinator;
@@ -11,7 +12,7 @@ pub fn families(coordinator: &Coordinator, lost_calls: &HashMap<String, u64>) ->
     let (health, now) = (coordinator.health(), coordinator.clock.second());
     let (mut nodes, enrolled_at) = {
         let state = coordinator.state.borrow();
-        let nodes = coordinator.nodes.rows(&state, now);
+        let nodes = coordinator.nodes.rows(&state, now, |_| true);
         let enrolled_at = HashMap::<_, _>::from_iter(
             nodes.iter().map(|node| (node.name.clone(), state.identities[&node.name].enrolled_at)),
         );
@@ -59,8 +60,9 @@ pub fn families(coordinator: &Coordinator, lost_calls: &HashMap<String, u64>) ->
         of_nodes(
             Kind::Gauge,
             "node_certificate_expiry_timestamp_seconds",
-            "When the certificate that the node was last seen with, or sent, expires.",
-            &|node| node.certificate_expires_at.map(|second| second as f64),
+            "When the node's certificate expires, at the latest.",
+            &|node| // One that has not been seen since this coordinator started was issued before the node fell silent.
+            Some(node.certificate_expires_at.unwrap_or(now.saturating_sub(silence(node)) + LIFETIME) as f64),
         ),
         of_nodes(Kind::Gauge, "node_clock_bound_seconds", "How far the node's cluster time may be off.", &|node| {
             node.clock.map(|clock| clock.bound_ns as f64 / 1e9)

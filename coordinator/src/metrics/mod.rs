@@ -21,7 +21,8 @@ use crate::http::{self, Method, Request, Response, StatusCode, header};
 use crate::query;
 use crate::serve::Coordinator;
 
-const DEADLINE: Duration = Duration::from_secs(30);
+/// Each stalled scraper holds its answer, of up to 4 KB for each series.
+const LIMITS: http::Limits = http::Limits { connections: 8, deadline: Duration::from_secs(30) };
 
 pub struct MetricsOptions {
     pub address: String,
@@ -39,9 +40,26 @@ pub struct Exporter {
 struct Counted {
     points: Totals,
     lost_calls: HashMap<String, u64>,
-    /// Seconds before this one may be coming for the second time, since history has lost some and asked for them again.
-    resent_until: u64,
+    replays: Replays,
+}
+
+/// History asks again for batches that it has lost, which have been counted here already.
+#[derive(Default)]
+struct Replays {
     losses: u64,
+    sealed_until: u64,
+    resent_until: u64,
+}
+
+impl Replays {
+    /// Returns the second before which this seal's batches may be coming for the second time.
+    fn note_seal(&mut self, losses: u64, until: u64) -> u64 {
+        let last_seal = std::mem::replace(&mut self.sealed_until, until);
+        if std::mem::replace(&mut self.losses, losses) != losses {
+            self.resent_until = if last_seal == 0 { until } else { last_seal };
+        }
+        self.resent_until
+    }
 }
 
 impl Exporter {
@@ -51,8 +69,7 @@ impl Exporter {
         let counted = Counted {
             points: Totals::new(options.most_series),
             lost_calls: HashMap::new(),
-            resent_until: 0,
-            losses: 0,
+            replays: Replays::default(),
         };
         Ok((
             Arc::new(Self { by: options.by.clone(), counted: counted.into(), turn: Semaphore::new(1).into() }),
@@ -62,14 +79,11 @@ impl Exporter {
 
     /// Adds the blocks that have just been sealed, up to `now`. `losses` is history's count of them.
     pub fn count(&self, coordinator: &Coordinator, mut blocks: Vec<Arc<Block>>, losses: u64, now: u64) {
-        let resent_until = self.counted.lock().resent_until;
+        let resent_until = self.counted.lock().replays.note_seal(losses, now);
         blocks.retain(|block| block.index.window.from >= resent_until);
         let rows =
             query::totals(&blocks, &self.by).inspect_err(|error| tracing::error!("metrics lack a second: {error}"));
         let mut counted = self.counted.lock();
-        if std::mem::replace(&mut counted.losses, losses) != losses {
-            counted.resent_until = now;
-        }
         rows.into_iter().flatten().for_each(|(key, stats)| counted.points.add(key, &stats, now));
         let attendances = blocks.iter().flat_map(|block| &block.index.nodes);
         for (node, attendance) in attendances.filter(|(_, attendance)| attendance.lost_calls > 0) {
@@ -84,7 +98,7 @@ impl Exporter {
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
-        match http::serve(listener, DEADLINE, |request| self.clone().answer(coordinator.clone(), request)).await {}
+        match http::serve(listener, LIMITS, |request| self.clone().answer(coordinator.clone(), request)).await {}
     }
 
     async fn answer(self: Arc<Self>, coordinator: Arc<Coordinator>, request: Request) -> Response {
@@ -129,4 +143,13 @@ fn group_label(by: &GroupBy) -> String {
         GroupBy::Label(key) => format!("label_{}", key.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")),
         _ => "node".into(),
     }
+}
+
+#[test]
+fn what_is_resent_after_a_loss_is_left_out_from_the_very_next_seal() {
+    let mut replays = Replays::default();
+    assert_eq!(
+        [(0, 10), (0, 11), (1, 12), (1, 13)].map(|(losses, until)| replays.note_seal(losses, until)),
+        [0, 0, 11, 11]
+    );
 }

@@ -25,7 +25,7 @@ pub fn correlate(view: &View, context: &Context, query: &PointQuery) -> Result<C
     let whole = plan(view, context, &query.scope)?;
     let step = super::step_for(whole.window, MOST_STEPS, &STEP_CHOICES);
     let steps = super::steps(view, whole.window, step);
-    let (nodes, placed) = grid::place(&steps);
+    let (nodes, placed) = grid::place(&steps, |_| true);
     let mut points = grid::by_series(&placed, Series::without_peer)?;
     let series = find_point(points.keys(), query)?;
     let (mut grid, mut target, mut latencies) =

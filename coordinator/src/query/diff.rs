@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use ubdiag_analysis::change::{FEWEST_BATCHES, margin};
 use ubdiag_protocol::report::{
-    Change, Coverage, DiffQuery, DiffReport, DiffRow, Group, GroupBy, PointsQuery, Selection, Series, Side, Window,
+    Change, Coverage, DiffQuery, DiffReport, DiffRow, GroupBy, PointsQuery, Scope, Selection, Series, Side, Window,
 };
 use ubdiag_protocol::summary::Figures;
 
 use super::{Context, QueryError, ROUND_STEPS, coverage, merge, plan, step_for};
-use crate::history::{Plan, View};
+use crate::history::View;
 use crate::vitals::Node;
 
 const MOST_STEPS: u64 = 30;
+const SAMPLED_NODES: usize = 60;
 /// On each side, for the mean and the median, and for the P99.
 const FEWEST_CALLS: [u64; 2] = [30, 1000];
 /// Each side's percentile is within 0.8% of the truth.
@@ -99,28 +100,30 @@ fn read(
     if let Some(build) = &side.build {
         narrow_to_build(&mut query, nodes, build, super::of_samples(&whole, &side.scope))?;
     }
-    let rows = |plan: &Plan, by| {
-        merge::rows(&plan.blocks, &None, &PointsQuery { by, ..query.clone() }, merge::Wanted::Figures)
-    };
     let mut read = Read {
         window: whole.window,
         coverage: coverage::of(view, &whole, context, &query.scope),
         points: BTreeMap::new(),
         nodes: BTreeSet::new(),
     };
-    for merged in rows(&whole, GroupBy::Nothing)? {
+    for merged in merge::rows(&whole.blocks, &None, &query, merge::Wanted::Nodes)? {
+        read.nodes.extend(merged.nodes.iter().map(|node| node.name.clone()));
         read.points.entry(merged.row.series).or_default().whole = merged.row.figures;
     }
-    for merged in rows(&whole, GroupBy::Node)? {
+    // A sample says as well how much nodes differ, and a row for each point of each node might be millions.
+    let sample = Vec::from_iter(read.nodes.iter().step_by(read.nodes.len().div_ceil(SAMPLED_NODES).max(1)).cloned());
+    let of_sample = PointsQuery {
+        scope: Scope { nodes: sample.into(), ..query.scope.clone() },
+        by: GroupBy::Node,
+        ..query.clone()
+    };
+    for merged in merge::rows(&whole.blocks, &None, &of_sample, merge::Wanted::Figures)? {
         read.points.entry(merged.row.series).or_default().by_node.push(merged.row.figures);
-        if let Group::Node(name) = merged.row.group {
-            read.nodes.insert(name);
-        }
     }
     let step = step_for(whole.window, MOST_STEPS, &ROUND_STEPS);
     let steps = super::steps(view, whole.window, step);
     for step in &steps {
-        for merged in rows(step, GroupBy::Nothing)? {
+        for merged in merge::rows(&step.blocks, &None, &query, merge::Wanted::Figures)? {
             read.points.entry(merged.row.series).or_default().by_step.push(merged.row.figures);
         }
     }

@@ -7,6 +7,8 @@ use ubdiag_protocol::report::Series;
 
 use crate::history::{Block, NodeInfo, Plan, ReadError, Sections};
 
+const LEFT_OUT: u32 = u32::MAX;
+
 /// A block, the step that it lies in, and for each of its sources the number of the node.
 pub struct Placed {
     block: Arc<Block>,
@@ -36,7 +38,7 @@ impl Grid {
             let [sources, timed, total_ns, ..] = columns.columns;
             for row in 0..columns.rows {
                 let node = *nodes.get(sources.get(row) as usize).ok_or_else(|| block.damaged())? as usize;
-                let cell = &mut self.cells[node * self.steps + step];
+                let Some(cell) = self.cells.get_mut(node * self.steps + step) else { continue };
                 *cell =
                     [cell[0] + timed.get(row) as i64 as f32, cell[1] + (total_ns.get(row) >> 1) as i64 as f32 * 2.0];
                 self.has_calls[node] = true;
@@ -56,8 +58,8 @@ pub fn add(sums: &mut [[f32; 2]], cells: &[[f32; 2]]) {
     sums.iter_mut().zip(cells).for_each(|(sum, cell)| *sum = [sum[0] + cell[0], sum[1] + cell[1]]);
 }
 
-/// The nodes that have reported, by their numbers, and the blocks.
-pub fn place(steps: &[Plan]) -> (Vec<Arc<NodeInfo>>, Vec<Placed>) {
+/// The nodes that have reported, by their numbers, and the blocks. `admits` sees the labels of the time.
+pub fn place(steps: &[Plan], admits: impl Fn(&NodeInfo) -> bool) -> (Vec<Arc<NodeInfo>>, Vec<Placed>) {
     let (mut nodes, mut numbers, mut by_address) =
         (Vec::<Arc<NodeInfo>>::new(), HashMap::new(), foldhash::HashMap::default());
     let mut placed = Vec::new();
@@ -66,9 +68,13 @@ pub fn place(steps: &[Plan]) -> (Vec<Arc<NodeInfo>>, Vec<Placed>) {
     {
         let number = |source: &crate::history::Source| {
             let node = &block.index.nodes[source.node as usize].0;
-            *by_address
-                .entry(Arc::as_ptr(node))
-                .or_insert_with(|| *numbers.entry(&node.name).or_insert_with(|| super::push(&mut nodes, node.clone())))
+            *by_address.entry(Arc::as_ptr(node)).or_insert_with(|| {
+                if admits(node) {
+                    *numbers.entry(&node.name).or_insert_with(|| super::push(&mut nodes, node.clone()))
+                } else {
+                    LEFT_OUT
+                }
+            })
         };
         placed.push(Placed { block: block.clone(), step, nodes: block.index.sources.iter().map(number).collect() });
     }

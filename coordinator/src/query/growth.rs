@@ -70,10 +70,15 @@ pub fn growth(
         let rate = |judged: &Judged| judged.growth.map_or(0.0, |growth| growth.bytes_per_second);
         let mut by_rate = Vec::from_iter(peers);
         by_rate.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
+        let mut places_of = HashMap::<_, Vec<usize>>::new();
+        by_rate.iter().enumerate().for_each(|(place, judged)| places_of.entry(judged.node).or_default().push(place));
         for own in peers.iter().filter(|own| is_asked(own.node)) {
-            let others =
-                || Vec::from_iter(by_rate.iter().filter(|other| other.node != own.node).map(|other| rate(other)));
-            report.rows.extend(own.growth.map(|growth| row(own, growth, &others())));
+            let (skipped, others) = (&places_of[own.node], by_rate.len() - places_of[own.node].len());
+            let middle = skipped
+                .iter()
+                .fold(others.saturating_sub(1) / 2, |middle, &place| middle + usize::from(place <= middle));
+            let median = by_rate.get(middle).map(|other| rate(other));
+            report.rows.extend(own.growth.map(|growth| row(own, growth, others, median)));
         }
     }
     report.rows.sort_by(|a, b| a.verdict.cmp(&b.verdict).then(b.bytes_per_second.total_cmp(&a.bytes_per_second)));
@@ -99,11 +104,12 @@ fn holders<'a>(
     })
 }
 
-/// `peers` are their rates, in order.
+/// `median` is of the rates of the program's processes on other nodes, of which there are `peers`.
 fn row(
     &Judged { node, track, samples, is_of_key_only, .. }: &Judged,
     Growth { since, bytes_per_second }: Growth,
-    peers: &[f64],
+    peers: usize,
+    median: Option<f64>,
 ) -> GrowthRow {
     let stretch = &samples[samples.partition_point(|sample| sample.second < since)..];
     let culprit = |wants_keys| {
@@ -119,7 +125,6 @@ fn row(
             .max_by(|a, b| a.bytes_per_second.total_cmp(&b.bytes_per_second));
         fastest.filter(|holder| holder.bytes_per_second >= bytes_per_second * LEAST_SHARE)
     };
-    let median = peers.get(peers.len().saturating_sub(1) / 2).copied();
     GrowthRow {
         process: ProcessName { node: node.into(), program: track.program.clone(), pid: track.pid },
         verdict: match median {
@@ -130,7 +135,7 @@ fn row(
         levels: stretch[stretch.len() - 1].levels,
         bytes_per_second,
         since,
-        peers: peers.len() as u32,
+        peers: peers as u32,
         peers_bytes_per_second: median,
         ceiling: track.ceiling,
         has_exited: track.has_exited,

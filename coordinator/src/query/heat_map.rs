@@ -8,7 +8,7 @@ use ubdiag_protocol::report::{HeatMap, HeatMapQuery, HeatRow, Series};
 use super::grid::{self, Grid, Parts};
 use super::peers::PeerNames;
 use super::{Context, QueryError, coverage, parallel, plan};
-use crate::history::View;
+use crate::history::{NodeInfo, View};
 
 /// A screen shows no more. The rows with the cells that are furthest out are kept.
 const MOST_CELLS: usize = 150_000;
@@ -16,10 +16,11 @@ const ROWS: std::ops::RangeInclusive<usize> = 30..=200;
 
 pub fn heat_map(view: &View, context: &Context, query: &HeatMapQuery) -> Result<HeatMap, QueryError> {
     let whole = plan(view, context, &query.scope)?;
-    let (reported, placed) = grid::place(std::slice::from_ref(&whole));
+    let admits = |node: &NodeInfo| query.scope.admits(&node.name, &node.labels);
+    let (reported, placed) = grid::place(std::slice::from_ref(&whole), admits);
     let names = query.is_of_links.then(|| PeerNames::new(&context.members));
     let mut all = grid::by_series(&placed, |series| match &names {
-        Some(names) => Series { peer: names.node_of(&series.peer).unwrap_or(&series.peer).to_owned(), ..series },
+        Some(names) => Series { peer: names.resolve(&series.peer), ..series },
         None => series.without_peer(),
     })?;
     all.retain(|series, _| !query.is_of_links || !series.peer.is_empty());
@@ -33,9 +34,12 @@ pub fn heat_map(view: &View, context: &Context, query: &HeatMapQuery) -> Result<
 
     // A silent node has a column too, so that it is seen to be missing.
     let everyone = reported.iter().chain(context.members.iter().map(|member| &member.node));
-    let nodes = BTreeSet::from_iter(
-        everyone.filter(|node| query.scope.admits(&node.name, &node.labels)).map(|node| &node.name),
-    );
+    let mut nodes = BTreeSet::from_iter(everyone.filter(|node| admits(node)).map(|node| &node.name));
+    if query.is_of_links {
+        let (mut grid, mut callers) = (Grid::new(reported.len(), 1), BTreeSet::new());
+        all.values().try_for_each(|parts| grid.read(parts, |node, _| _ = callers.insert(&reported[node].name)))?;
+        nodes.retain(|name| callers.contains(name));
+    }
     let column_of = BTreeMap::from_iter(nodes.iter().copied().zip(0..));
     let columns = Vec::from_iter(reported.iter().map(|node| column_of.get(&node.name).copied()));
     let read = |grid: &mut Grid, series: &Series, parts: &Parts| {

@@ -53,7 +53,7 @@ pub fn rows(
         _ if !query.selection.admits(&series) => None,
         None => Some(series.without_peer()),
         Some(_) if series.peer.is_empty() => None,
-        Some(peers) => Some(Series { peer: peers.node_of(&series.peer).unwrap_or(&series.peer).to_owned(), ..series }),
+        Some(peers) => Some(Series { peer: peers.resolve(&series.peer), ..series }),
     })?);
     let (work, row_count) = (
         by_series.iter().flat_map(|(_, parts)| parts).map(|(route, _)| route.members.len()).sum(),
@@ -217,7 +217,7 @@ impl<'a> Merger<'a> {
             }
         }
         let columns = block.columns(sections, column_buffer)?;
-        let [sources, timed, total_low, total_high, _] = columns.columns;
+        let [sources, timed, total_low, total_high] = columns.columns;
         for row in (0..columns.rows).filter(|_| self.wanted.has_spread()) {
             if let Some(sums) =
                 route.members.get(sources.get(row) as usize).and_then(|&member| self.members.get_mut(member as usize))
@@ -258,8 +258,7 @@ impl<'a> Merger<'a> {
                 .or_default()
                 .push((node, total_ns.checked_div(timed.into()).map(|avg_ns| avg_ns as u64)));
         }
-        let (merges_nodes, mut rows) =
-            (matches!(query.by, GroupBy::Nothing | GroupBy::Label(_) | GroupBy::Peer), Vec::new());
+        let (merges_nodes, mut rows) = (query.by.merges_nodes(), Vec::new());
         for (number, stats) in (0..).zip(&mut self.groups) {
             if stats.counts.ticks() > 0 && query.selection.admits_level(stats.level) {
                 let nodes = nodes_of.remove(&number).unwrap_or_default();

@@ -77,12 +77,12 @@ fn steps(view: &View, window: Window) -> Vec<Plan> {
 pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<Survey, QueryError> {
     let whole = plan(view, context, &query.scope)?;
     let (steps, names) = (steps(view, whole.window), PeerNames::new(&context.members));
-    let (nodes, placed) = grid::place(&steps);
+    let (nodes, placed) = grid::place(&steps, |_| true);
     let mut points = BTreeMap::<Series, BTreeMap<String, Parts>>::new();
     for (series, parts) in
         grid::by_series(&placed, |series| series)?.into_iter().filter(|(series, _)| *series != Series::other())
     {
-        let peer = names.node_of(&series.peer).unwrap_or(&series.peer).to_owned();
+        let peer = names.resolve(&series.peer);
         points.entry(series.without_peer()).or_default().entry(peer).or_default().extend(parts);
     }
     if !context.members.iter().any(|member| query.scope.admits(&member.node.name, &member.node.labels)) {

@@ -32,6 +32,11 @@ impl<'a> PeerNames<'a> {
         Self(nodes)
     }
 
+    /// Its node's name, or else its own.
+    pub fn resolve(&self, peer: &str) -> String {
+        self.node_of(peer).unwrap_or(peer).to_owned()
+    }
+
     /// A peer's domain is never dropped: `db.example.com` need not be the node `db`.
     pub fn node_of(&self, peer: &str) -> Option<&'a str> {
         *self.0.get(&host_of(peer))?

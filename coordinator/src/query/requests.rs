@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ubdiag_analysis::critical_path::{self, Nesting, Peer, Share, Span};
 use ubdiag_protocol::clock::SECOND_NS;
-use ubdiag_protocol::report::{Cause, PointQuery, Series, TailReport, TailRow, Trace, TraceStage};
+use ubdiag_protocol::report::{Cause, PointQuery, Scope, Series, TailReport, TailRow, Trace, TraceStage, Window};
 use ubdiag_protocol::summary::Stats;
 
 use super::peers::PeerNames;
@@ -79,7 +79,7 @@ impl<'a> Spans<'a> {
     }
 
     fn series_of(&self, origin: &Origin) -> Series {
-        let peer = self.peers.node_of(&origin.series.peer).unwrap_or(&origin.series.peer).to_owned();
+        let peer = self.peers.resolve(&origin.series.peer);
         Series { peer, ..origin.series.clone() }
     }
 
@@ -147,6 +147,62 @@ fn thin<T: Copy>(items: &[T], count: usize) -> Vec<T> {
     items.iter().copied().step_by(items.len().div_ceil(count).max(1)).collect()
 }
 
+/// The newest first.
+fn since(rounds: &[Arc<Round>], window: Window) -> impl Iterator<Item = &Arc<Round>> {
+    rounds.iter().rev().take_while(move |round| round.second >= window.from)
+}
+
+/// The slow and the ordinary calls of `series`: each a trace, and the place of the call in it.
+fn captured_calls<'a>(
+    rounds: &'a [Arc<Round>],
+    window: Window,
+    series: &Series,
+    scope: &Scope,
+    threshold_ns: u64,
+) -> [Vec<(&'a Captured, usize)>; 2] {
+    let ends_ns = window.from * SECOND_NS..window.to * SECOND_NS;
+    let (mut slow, mut ordinary) = (Vec::new(), Vec::new());
+    let (mut is_asked_about, mut seen) = (foldhash::HashMap::default(), foldhash::HashSet::default());
+    // The newest first, since a request that was fetched twice is more complete the second time.
+    for trace in since(rounds, window).flat_map(|round| &round.traces) {
+        for (place, stage) in
+            trace.stages.iter().enumerate().filter(|(_, stage)| trace.is_ordinary || stage.duration_ns >= threshold_ns)
+        {
+            let Origin { node, series: own, .. } = &*stage.origin;
+            let is_it = || {
+                (&own.program, &own.module, &own.point) == (&series.program, &series.module, &series.point)
+                    && scope.admits(&node.name, &node.labels)
+            };
+            if *is_asked_about.entry(Arc::as_ptr(&stage.origin)).or_insert_with(is_it)
+                && stage.outcome != ubdiag_protocol::capture::Outcome::Abandoned
+                && ends_ns.contains(&stage.end_ns())
+                && seen.insert((
+                    trace.id,
+                    Arc::as_ptr(&stage.origin),
+                    stage.duration_ns,
+                    stage.start_ns / (100 * SECOND_NS),
+                ))
+            {
+                if stage.duration_ns >= threshold_ns { &mut slow } else { &mut ordinary }.push((trace, place));
+            }
+        }
+    }
+    [slow, ordinary]
+}
+
+/// How many of `slow` are whole, and the ids of a few.
+fn examples(slow: &mut [(&Captured, usize)]) -> (usize, Vec<u64>) {
+    slow.sort_by_key(|(trace, place)| (trace.partial.is_some(), std::cmp::Reverse(trace.stages[*place].duration_ns)));
+    let whole = slow.iter().filter(|(trace, _)| trace.partial.is_none()).count();
+    // From the middle of the slow ones outwards they are typical of the tail; the slowest of all comes last.
+    let shown = &slow[..if whole > 0 { whole } else { slow.len() }];
+    let mut examples = Vec::from_iter(
+        shown[shown.len() / 2..].iter().take(EXAMPLES - 1).chain(shown.first()).map(|(trace, _)| trace.id),
+    );
+    examples.dedup();
+    (whole, examples)
+}
+
 pub fn tail(
     view: &View,
     context: &Context,
@@ -167,34 +223,7 @@ pub fn tail(
     let (threshold_ns, slow_calls) =
         (ubdiag_buckets::lowest(first_slow), slow_buckets.iter().map(|(_, calls)| calls).sum());
 
-    let ends_ns = plan.window.from * SECOND_NS..plan.window.to * SECOND_NS;
-    let rounds = || rounds.iter().rev().take_while(|round| round.second >= plan.window.from);
-    let (mut slow, mut ordinary) = (Vec::new(), Vec::new());
-    let (mut is_asked_about, mut seen) = (foldhash::HashMap::default(), foldhash::HashSet::default());
-    // The newest first, since a request that was fetched twice is more complete the second time.
-    for trace in rounds().flat_map(|round| &round.traces) {
-        for (place, stage) in
-            trace.stages.iter().enumerate().filter(|(_, stage)| trace.is_ordinary || stage.duration_ns >= threshold_ns)
-        {
-            let Origin { node, series: own, .. } = &*stage.origin;
-            let is_it = || {
-                (&own.program, &own.module, &own.point) == (&series.program, &series.module, &series.point)
-                    && query.scope.admits(&node.name, &node.labels)
-            };
-            if *is_asked_about.entry(Arc::as_ptr(&stage.origin)).or_insert_with(is_it)
-                && stage.outcome != ubdiag_protocol::capture::Outcome::Abandoned
-                && ends_ns.contains(&stage.end_ns())
-                && seen.insert((
-                    trace.id,
-                    Arc::as_ptr(&stage.origin),
-                    stage.duration_ns,
-                    stage.start_ns / (100 * SECOND_NS),
-                ))
-            {
-                if stage.duration_ns >= threshold_ns { &mut slow } else { &mut ordinary }.push((trace, place));
-            }
-        }
-    }
+    let [mut slow, ordinary] = captured_calls(rounds, plan.window, &series, &query.scope, threshold_ns);
     let teachers = thin(&ordinary, TEACHERS).into_iter().chain(thin(&slow, TEACHERS.min(ordinary.len().max(10))));
     let mut spans = Spans::new(context, teachers.map(|(trace, _)| trace));
     let (tail, typical) = (
@@ -213,17 +242,10 @@ pub fn tail(
             .filter(|_| !slow.is_empty()),
     );
     rows.sort_by_key(|row| i128::from(row.typical_ns.unwrap_or(0)) - i128::from(row.tail_ns));
-    slow.sort_by_key(|(trace, place)| (trace.partial.is_some(), std::cmp::Reverse(trace.stages[*place].duration_ns)));
-    let whole = slow.iter().filter(|(trace, _)| trace.partial.is_none()).count();
-    // From the middle of the slow ones outwards they are typical of the tail; the slowest of all comes last.
-    let shown = &slow[..if whole > 0 { whole } else { slow.len() }];
-    let mut examples = Vec::from_iter(
-        shown[shown.len() / 2..].iter().take(EXAMPLES - 1).chain(shown.first()).map(|(trace, _)| trace.id),
-    );
-    examples.dedup();
+    let (whole, examples) = examples(&mut slow);
 
     let mut coverage = coverage::of(view, &plan, context, &query.scope.on_all_nodes());
-    let in_window = || rounds().filter(|round| round.second <= plan.window.to + 1);
+    let in_window = || since(rounds, plan.window).filter(|round| round.second <= plan.window.to + 1);
     let [missed, overwritten] = [|round: &Round| round.missed, |round: &Round| round.overwritten]
         .map(|of| in_window().fold(0_u64, |sum, round| sum.saturating_add(of(round))));
     let no_ids = "no call of this point was captured with a request id; without ids, 'ubdiag cluster correlate' finds the stages that move with it";

@@ -24,6 +24,8 @@ const LEAST_WAIT: f32 = 0.1;
 const UNLIKE: f32 = 4.0;
 const LONGEST_FAULT_NS: f32 = 5e4;
 const FEWEST_ERRORS: u64 = 30;
+/// Those with the most errors. Each takes a row for every node.
+const MOST_FAILING_POINTS: usize = 50;
 const MOST_FINDINGS: usize = 20;
 /// Enough for a median.
 const MOST_PEERS: usize = 100;
@@ -203,9 +205,9 @@ fn of_errors(view: &View, window: Window, loads: &Loads) -> Result<Vec<Finding>,
     let (all, share) = (rows(window, &Globs::default(), GroupBy::Nothing)?, |row: &PointRow| {
         row.figures.bad as f32 / row.figures.ticks as f32
     });
-    let failing = Globs::from(Vec::from_iter(
-        all.iter().filter(|row| row.figures.bad >= FEWEST_ERRORS).map(|row| row.series.name()),
-    ));
+    let mut failing = Vec::from_iter(all.iter().filter(|row| row.figures.bad >= FEWEST_ERRORS));
+    failing.sort_by_key(|row| std::cmp::Reverse(row.figures.bad));
+    let failing = Globs::from(Vec::from_iter(failing.iter().take(MOST_FAILING_POINTS).map(|row| row.series.name())));
     if failing.is_empty() {
         return Ok(Vec::new());
     }

@@ -172,7 +172,7 @@ impl<'a> Intake<'a> {
                 return Err(violation("a backlog holds only batches"));
             }
             Upstream::Batch(batch) => {
-                let now = self.coordinator.clock.second();
+                let (now, stage) = (self.coordinator.clock.second(), ubdiag::start!("Ingest", "Batch"));
                 let batch = self.decoder.decode(batch, now).map_err(violation)?;
                 self.spent =
                     (now, batch.bytes() + BYTES_PER_BATCH + if self.spent.0 == now { self.spent.1 } else { 0 });
@@ -181,6 +181,7 @@ impl<'a> Intake<'a> {
                 if attendance.seconds > 0 {
                     self.coordinator.nodes.note_batch(&node.name, attendance.until);
                 }
+                stage.end();
                 self.pace().await;
             }
         }

@@ -57,7 +57,7 @@ pub struct Coordinator {
     /// When a leader was last heard from.
     pub led_at: Mutex<Option<Instant>>,
     callers: Mutex<HashMap<usize, (Caller, Connection)>>,
-    queries: Semaphore,
+    queries: Arc<Semaphore>,
 }
 
 /// Why a connection is to be closed.
@@ -96,7 +96,7 @@ impl Coordinator {
         control: Control,
         peers: Arc<Peers>,
     ) -> Self {
-        let (nodes, history, queries) = (Nodes::default(), OnceLock::new(), Semaphore::new(QUERIES_AT_ONCE));
+        let (nodes, history, queries) = (Nodes::default(), OnceLock::new(), Semaphore::new(QUERIES_AT_ONCE).into());
         Self {
             identity,
             clock,
@@ -278,6 +278,11 @@ impl Coordinator {
                         ))
                     }
                     Ok(Request::Peer(bytes)) => coordinator.answer_peer(&bytes, &copy).await,
+                    // A report that nobody waits for any more gives up its place in the queue.
+                    Ok(request) if request.is_allowed_for(Role::Viewer) => tokio::select! {
+                        answer = coordinator.answer(request, &caller, &connection) => answer,
+                        _ = connection.closed() => return,
+                    },
                     Ok(request) => coordinator.answer(request, &caller, &connection).await,
                 };
                 let _ = timeout(ANSWER_TIMEOUT, link::send_last(outgoing, &answer)).await;

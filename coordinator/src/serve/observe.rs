@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use tokio::time::{Instant, timeout_at};
 use ubdiag_protocol::message::{Answer, NodeRequest, Response};
-use ubdiag_protocol::report::{Coverage, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step, Subject};
+use ubdiag_protocol::report::{
+    Apart, Coverage, JOB_LEASE, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step, Subject,
+};
 
 use super::Coordinator;
 use crate::control::Caller;
@@ -68,14 +71,22 @@ impl Coordinator {
         let names = self.names_in(scope);
         let (mut observed, mut coverage) =
             (Observed::default(), Coverage { expected: names.len() as u32, ..Coverage::default() });
-        let ask = |name: String| async move { (self.observe_on(&name, job, step).await, name) };
+        // Jobs are renewed only once all have started, so one slow node must not outlast the others' leases.
+        let deadline = matches!(step, Step::Start(_)).then(|| Instant::now() + JOB_LEASE * 2 / 3);
+        let ask = |name: String| async move {
+            let answer = match deadline {
+                Some(deadline) => timeout_at(deadline, self.observe_on(&name, job, step)).await,
+                None => Ok(self.observe_on(&name, job, step).await),
+            };
+            (answer.unwrap_or_else(|_| Err(format!("the node {name} did not start in time"))), name)
+        };
         let mut answers = futures_util::stream::iter(names).map(ask).buffer_unordered(NODES_AT_ONCE);
         while let Some((answer, name)) = answers.next().await {
             match answer {
                 Ok(own) => {
                     coverage.reporting += 1;
                     observed.absorb(own);
-                    if coverage.reporting % ANSWERS_BETWEEN_MERGES == 0 {
+                    if coverage.reporting % ANSWERS_BETWEEN_MERGES == 0 && step.apart() == Apart::Programs {
                         tokio::task::block_in_place(|| observed.combine(step.apart()));
                     }
                 }

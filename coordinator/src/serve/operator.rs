@@ -21,6 +21,7 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 const PEER_TIMEOUT: Duration = Duration::from_millis(700);
 /// An agent whose clock is this far ahead still collects the calls before a mark under a second before it.
 const MARK_MARGIN_NS: u64 = SECOND_NS / 20;
+const QUERY_QUEUE: Duration = Duration::from_secs(30);
 const MARK_PATIENCE: Duration = Duration::from_secs(4);
 
 impl Coordinator {
@@ -137,7 +138,8 @@ impl Coordinator {
         &self,
         run: impl Fn(&View, &Context) -> Result<T, QueryError> + Send + 'static,
     ) -> Result<T, String> {
-        let _turn = self.queries.acquire().await;
+        let busy = "the coordinator is busy with other queries; try again";
+        let turn = timeout(QUERY_QUEUE, self.queries.clone().acquire_owned()).await.map_err(|_| busy)?;
         let history = self.history().map_err(|closing| closing.1)?.0.clone();
         let behind_seconds = Some(self.clock.second().saturating_sub(history.view().sealed_until))
             .filter(|&behind| behind > super::STALLED_SECONDS);
@@ -149,16 +151,22 @@ impl Coordinator {
             Err(QueryError::Read(error)) => Err(error),
             outcome => Ok(outcome.map_err(|error| error.to_string())),
         };
-        let outcome = tokio::task::spawn_blocking(move || history.read(run)).await;
+        let outcome = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            let (stage, outcome) = (ubdiag::start!("Query", "Run"), history.read(run));
+            stage.end_with(&outcome);
+            outcome
+        })
+        .await;
         outcome.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?
     }
 
     fn node_rows(&self) -> Vec<NodeRow> {
-        self.nodes.rows(&self.state.borrow(), self.clock.second())
+        self.nodes.rows(&self.state.borrow(), self.clock.second(), |_| true)
     }
 
     pub(super) fn node_row(&self, name: &str) -> Result<NodeRow, String> {
-        let row = self.node_rows().into_iter().find(|node| node.name == name);
+        let row = self.nodes.rows(&self.state.borrow(), self.clock.second(), |other| other == name).pop();
         row.ok_or_else(|| format!("no node is named {name:?}; 'ubdiag cluster nodes' lists them"))
     }
 
@@ -265,9 +273,10 @@ impl Coordinator {
     /// Calls that ended before the request lie before the mark, and calls that end after the answer lie after it.
     async fn mark(&self, caller: &Caller, name: String) -> Answer {
         ubdiag_protocol::report::check_mark_name(&name)?;
-        let mut second = 0;
+        let (mut second, mut tries) = (0, 0..3);
         // A mark that was slow to commit may lie inside a block that has been rolled up meanwhile.
         while second < self.clock.second() {
+            tries.next().ok_or("the coordinators are too slow to place a mark in its second; see to their disks")?;
             second = (self.clock.now_ns() + MARK_MARGIN_NS) / SECOND_NS + 1;
             self.command(caller, Command::Mark { name: name.clone(), second }).await?;
         }

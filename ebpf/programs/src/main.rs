@@ -1,4 +1,4 @@
-//! The kernel programs of ubdiag. They read no kernel structure, so they need no BTF, and only report: pairing calls
+//! The kernel programs of ubdiag. They read no kernel structure, so they need no CO-RE, and only report: pairing calls
 //! with returns and keeping the live blocks is left to the loader.
 #![no_std]
 #![no_main]
@@ -26,6 +26,8 @@ static SETTINGS: Global<shared::Settings> = Global::new(shared::Settings {
     pid: 0,
     own_pid: 0,
     reads_task_registers: 0,
+    reads_previous_state: 0,
+    has_offspring: 0,
     sample_bytes: 0,
     backlog_to_sample: 0,
     backlog_to_skip: 0,

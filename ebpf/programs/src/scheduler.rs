@@ -95,9 +95,13 @@ fn adopt(pid: u32) {
 fn at_switch(arguments: RawTracePointContext) -> i32 {
     let settings = SETTINGS.load();
     let ids = current_ids(&settings);
-    adopt(ids.0);
+    if settings.has_offspring != 0 {
+        adopt(ids.0);
+    }
     if is_target(&settings, ids.0) {
-        let (task, is_preempted) = (introduce(ids), arguments.arg::<u64>(0) as u8 != 0);
+        // The first argument is false for a thread that is preempted in user code, which is then still in the state 0.
+        let is_runnable = || settings.reads_previous_state != 0 && arguments.arg::<u64>(3) as u32 == 0;
+        let (task, is_preempted) = (introduce(ids), arguments.arg::<u64>(0) as u8 != 0 || is_runnable());
         if !is_preempted {
             send_with_stack(&settings, event(site::BLOCK, context::THREAD, ids, task, now_ns()));
         }
@@ -127,7 +131,9 @@ fn at_waking(arguments: RawTracePointContext) -> i32 {
 fn at_syscall(arguments: RawTracePointContext) -> i32 {
     let settings = SETTINGS.load();
     let ids = current_ids(&settings);
-    adopt(ids.0);
+    if settings.has_offspring != 0 {
+        adopt(ids.0);
+    }
     if is_target(&settings, ids.0) {
         let key = u64::from(ids.1) << 32 | u64::from(arguments.arg::<u64>(1) as u32);
         match SYSCALLS.get_ptr_mut(key) {

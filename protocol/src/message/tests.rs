@@ -9,14 +9,7 @@ use crate::summary::Stats;
 fn batch() -> Upstream {
     let part = Part { names: [1, 2, 3, 4, 5, 6, 7, 8], pid: 300, rows: vec![Row::new(2, &Stats::of([5, 5, 11]))] };
     let parts = vec![part];
-    Upstream::Batch(Batch {
-        incarnation: 9,
-        sequence: 4,
-        second: 1_800_000_000,
-        monotonic_ns: 7,
-        parts,
-        ..Batch::default()
-    })
+    Upstream::Batch(Batch { incarnation: 9, sequence: 4, second: 1_800_000_000, parts, ..Batch::default() })
 }
 
 fn framed(message: &impl Serialize) -> String {
@@ -35,7 +28,7 @@ fn golden_bytes() {
         aliases: Vec::new(),
     };
     assert_eq!(framed(&hello), "0c0000000300 01 026e31 01016b0176 0131 00".replace(' ', ""));
-    let expected = "230000000300 02 09 04 fc00d2496b 07 00 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
+    let expected = "220000000300 02 09 04 fc00d2496b 00 00 00 01 0102030405060708 fb2c01 01 08 00 15 06025000015806";
     assert_eq!(framed(&batch()), expected.replace(' ', ""));
     let query = PointsQuery { scope: Scope::last(300), selection: Selection::default(), by: GroupBy::Node };
     assert_eq!(framed(&Request::Points(query)), "0e0000000300 00 00fb2c01 0000 00 00 00000000 01".replace(' ', ""));
@@ -55,15 +48,23 @@ fn a_claimed_length_is_not_believed() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+    #![proptest_config(crate::fuzzing::config())]
 
     #[test]
-    fn a_damaged_message_is_an_error_or_another_message(at: prop::sample::Index, byte: u8, cut: prop::sample::Index) {
-        let mut bytes = codec::encode(&batch());
+    fn a_damaged_message_is_an_error_or_another_message(damage in crate::fuzzing::damage(), cut: prop::sample::Index) {
+        let bytes = codec::encode(&batch());
         prop_assert!(codec::decode::<Upstream>(&bytes[..cut.index(bytes.len())]).is_err());
-        *at.get_mut(&mut bytes) = byte;
-        if let Ok(message) = codec::decode::<Upstream>(&bytes) {
+        let damaged = damage.apply(&bytes);
+        if let Ok(message) = codec::decode::<Upstream>(&damaged) {
             prop_assert_eq!(codec::decode::<Upstream>(&codec::encode(&message)).unwrap(), message);
         }
+    }
+
+    #[test]
+    fn a_damaged_frame_header_never_admits_more_than_the_limit(damage in crate::fuzzing::damage()) {
+        let mut frame = Vec::new();
+        codec::frame_into(&Request::Status, &mut frame);
+        let length = damage.apply(&frame).first_chunk().and_then(|&header| codec::body_length(header, Limit::Request).ok());
+        prop_assert!(length.is_none_or(|length| length <= Limit::Request as usize));
     }
 }

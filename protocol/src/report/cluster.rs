@@ -72,6 +72,12 @@ pub enum GroupBy {
     Link,
 }
 
+impl GroupBy {
+    pub fn merges_nodes(&self) -> bool {
+        matches!(self, Self::Nothing | Self::Label(_) | Self::Peer)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PointsQuery {
     pub scope: Scope,

@@ -27,3 +27,9 @@ pub use requests::*;
 pub use selection::*;
 pub use stack::*;
 pub use timeline::*;
+
+/// The first `most` of `names`, and how many more there are.
+pub fn some_of<T: std::borrow::Borrow<str>>(names: &[T], most: usize) -> String {
+    let more = if names.len() > most { format!(" and {} more", names.len() - most) } else { String::new() };
+    names[..names.len().min(most)].join(", ") + &more
+}

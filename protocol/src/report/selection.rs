@@ -1,6 +1,7 @@
 //! Which rows a report has, and in what order. Every view of points goes through this.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
@@ -13,27 +14,32 @@ use crate::summary::Percentile;
 /// Patterns with `*` and `?`. Any of them may match, and none at all match everything.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Vec<String>", into = "Vec<String>")]
-pub struct Globs(Vec<WildMatch>);
+pub struct Globs {
+    /// Apart from the rest, since a list of nodes may have thousands.
+    exact: BTreeSet<String>,
+    wild: Vec<WildMatch>,
+}
 
 impl Globs {
     pub fn matches(&self, text: &str) -> bool {
-        self.0.is_empty() || self.0.iter().any(|glob| glob.matches(text))
+        self.is_empty() || self.exact.contains(text) || self.wild.iter().any(|glob| glob.matches(text))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.exact.is_empty() && self.wild.is_empty()
     }
 }
 
 impl From<Vec<String>> for Globs {
     fn from(patterns: Vec<String>) -> Self {
-        Self(patterns.iter().map(|pattern| WildMatch::new(pattern)).collect())
+        let (wild, exact): (Vec<_>, Vec<_>) = patterns.into_iter().partition(|pattern| pattern.contains(['*', '?']));
+        Self { exact: exact.into_iter().collect(), wild: wild.iter().map(|pattern| WildMatch::new(pattern)).collect() }
     }
 }
 
 impl From<Globs> for Vec<String> {
     fn from(globs: Globs) -> Self {
-        globs.0.iter().map(WildMatch::pattern).collect()
+        globs.exact.into_iter().chain(globs.wild.iter().map(WildMatch::pattern)).collect()
     }
 }
 

@@ -247,7 +247,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+        #![proptest_config(crate::fuzzing::config())]
 
         #[test]
         fn any_histogram_comes_back_whole(

@@ -15,7 +15,8 @@ use super::Role;
 /// The DNS name in the certificates of coordinators, and of nobody else.
 pub const SERVER_NAME: &str = "coordinator.ubdiag.invalid";
 const DAY: u64 = 86_400;
-const LIFETIME: u64 = 7 * DAY;
+/// Of a certificate, in seconds.
+pub const LIFETIME: u64 = 7 * DAY;
 
 /// A private key, in PKCS #8.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-pub use certificate::{Authority, Key, Leaf, PublicKey, SERVER_NAME, fingerprint};
+pub use certificate::{Authority, Key, LIFETIME, Leaf, PublicKey, SERVER_NAME, fingerprint};
 pub use credentials::Credentials;
 pub use token::{Secret, Token};
 

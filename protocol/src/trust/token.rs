@@ -77,4 +77,19 @@ mod tests {
             assert!(text[..at].parse::<Token>().is_err());
         }
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::fuzzing::config())]
+
+        /// With a checksum that fits, so that the damage reaches the decoder.
+        #[test]
+        fn a_forged_token_is_refused_or_is_a_token(damage in crate::fuzzing::damage()) {
+            let members = Members { revision: 1, addresses: vec!["a:7420".into()], authorities: vec![[7; 32]] };
+            let mut bytes = damage.apply(&codec::encode(&Token { role: Role::Agent, members, secret: Secret([1; 16]) }));
+            bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+            if let Ok(token) = format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes)).parse::<Token>() {
+                assert_eq!(token.reveal().parse(), Ok(token));
+            }
+        }
+    }
 }

@@ -37,7 +37,7 @@ pub mod raw {
     pub use crate::mempoint::{count, fields};
     pub use crate::recorder::process::{
         Status, attach, detach, is_program_named, is_recording, name_program, register, register_peer, select_region,
-        status,
+        status, switch_off,
     };
     pub use crate::span::Span;
     pub use crate::sys::clock::{counter, monotonic_ns};

@@ -8,6 +8,7 @@ mod command_line;
 mod containers;
 mod coordinators;
 mod deploying;
+mod endurance;
 mod guest;
 mod hostile_files;
 mod measuring;

@@ -204,3 +204,16 @@ fn loadgen_reports_the_reference_workload_and_retires_its_nodes() {
     assert_eq!(columns(&cluster.json("show --by zone --filter *.Point0"), &["value", "nodes"]), ["a 25", "b 25"]);
     assert_eq!(cluster.json("nodes")["nodes"], json!([]));
 }
+
+#[test]
+fn the_daemons_measure_themselves_only_when_asked() {
+    let host = Host::local("here");
+    let (cluster, coordinator) = Cluster::found(&host);
+    let _agent = cluster.add_agent(&host, "--measure-self");
+    let points =
+        || ubdiag_tests::columns(&cluster.json("show --filter Agent.Collect,History.Seal"), &["program", "point"]);
+    ubdiag_tests::wait_for(vec!["ubdiag-agent Collect".to_owned()], points);
+    drop(coordinator);
+    let _coordinator = host.coordinator("--measure-self");
+    ubdiag_tests::wait_for(["ubdiag-agent Collect", "ubdiag-coordinator Seal"].map(String::from).to_vec(), points);
+}

@@ -87,6 +87,9 @@ fn damaged_history_is_set_aside_and_refilled_from_the_spool() {
         run(&mut host.coordinator_command("")).fails_with(cause);
         host.shell(&format!("cp saved coordinator/{file}")).success();
     }
+    host.shell("cp coordinator/control.redb saved; truncate -s 0 coordinator/control.redb").success();
+    run(&mut host.coordinator_command("")).fails_with("control.redb is missing or empty");
+    host.shell("cp saved coordinator/control.redb").success();
     host.shell(
         "file=$(ls coordinator/history/*.blocks | head -1); printf '\\x09\\x00\\xf6' | dd of=$file bs=1 seek=8 conv=notrunc",
     )

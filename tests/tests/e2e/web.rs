@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 use ubdiag_tests::browser::Browser;
-use ubdiag_tests::{Cluster, Host, http};
+use ubdiag_tests::{Cluster, Host, Process, heap, http, stage, wait_until};
 
 const MARKUP: &str = "</script><img/src=x/onerror=document.title='owned'>,\"'&amp;*";
 
@@ -26,6 +26,7 @@ fn names_stay_text_and_an_empty_or_lost_cluster_says_so() {
     cluster.expect_ticks(3);
     cluster.run(&format!("mark m{MARKUP}")).success();
     cluster.run("report -o report.html").success();
+    assert!(!std::fs::read_to_string(host.path("report.html")).unwrap().contains(&cluster.credentials().name));
     for page in [address.clone(), format!("file://{}", host.path("report.html").display())] {
         let check = || {
             assert!(browser.text("main").contains(MARKUP), "{}", browser.text("main"));
@@ -89,4 +90,22 @@ fn only_the_page_itself_with_the_secret_is_answered() {
     assert_eq!(browser.eval(&format!("fetch('{api}').then((answer) => answer.text(), () => 'nothing')")), "nothing");
     browser.go(&api.replace(origin, &format!("http://site.test:{port}")));
     assert!(browser.text("body").starts_with("use the address"));
+}
+
+#[test]
+fn the_memory_view_shows_growth_keys_and_the_heap() {
+    let host = Host::local("here");
+    let (cluster, _coordinator) = Cluster::found(&host);
+    let (_agent, (_server, address), browser) = (cluster.add_agent(&host, ""), cluster.ui(), Browser::start());
+    let mut leaking = heap::start_sampled(&host, "--sample-bytes 4KiB", &heap::with_glibc());
+    let mut with_keys = Process::spawn(host.command(&stage::example("mempoint_demo")).arg("--wait"));
+    with_keys.send("");
+    leaking.ask("drip 65536");
+    wait_until(|| cluster.json("growth")["growing"][0]["program"] == "heap");
+    browser.open(&format!("{address}#/memory"));
+    assert_eq!((browser.count(".uplot"), browser.count(".error")), (1, 0), "{}", browser.text("main"));
+    assert!(browser.text(".flame").contains("site_leak"), "{}", browser.text("main"));
+    assert!(browser.text("main").contains("Transaction.Leak"));
+    browser.click(".flame button:last-child");
+    assert!(browser.count(".flame .caller") > 1 && browser.errors().is_empty());
 }

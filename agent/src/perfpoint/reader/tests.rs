@@ -53,7 +53,7 @@ fn an_intact_segment_gives_every_call_and_is_skipped_while_idle() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(fuzz_cases()) })]
+    #![proptest_config(ubdiag_protocol::fuzzing::config())]
 
     /// Aims at the words in use, since most of a segment is zeros.
     #[test]
@@ -75,8 +75,4 @@ proptest! {
             Err(error) => prop_assert!(error.to_string().contains("damaged") || error.to_string().contains("layout")),
         }
     }
-}
-
-fn fuzz_cases() -> u32 {
-    if std::env::var_os("UBDIAG_SOAK").is_some() { 1_000_000 } else { 3000 }
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 use ubdiag_protocol::report::{GrowingHolder, GrowthReport, GrowthRow, GrowthVerdict, RulesReport};
 use ubdiag_protocol::vitals::{HolderName, Levels, Rule};
 
-use crate::render::cluster::{coverage_json, to_ns, window_json, window_line};
+use crate::render::frame::{coverage_json, to_ns, window_json, window_line};
 use crate::render::observed::process_json;
 use crate::render::{Column, Page, Report, Table, object, to_json, units};
 

@@ -37,6 +37,7 @@ pub(super) struct Process {
     registry: Registry,
     /// `None` leaves the choice to the environment.
     region: Option<Region>,
+    is_switched_off: bool,
     program: Name,
     /// Chosen once, since calls in progress hold readings of it.
     scale: Option<Scale>,
@@ -130,6 +131,14 @@ pub fn select_region(region: Option<Region>) {
     });
 }
 
+/// No section is recorded from now on, whichever collector runs.
+pub fn switch_off() {
+    PROCESS.with(|process| {
+        process.is_switched_off = true;
+        process.check();
+    });
+}
+
 /// Looks for a collector now, unless attached. Programs call this freely, so it looks at most once a millisecond.
 pub fn attach() {
     if GATE.load(Relaxed) == 0 && clock::monotonic_ns().wrapping_sub(ATTACH_TRIED_AT.load(Relaxed)) > 1_000_000 {
@@ -171,6 +180,7 @@ impl Process {
         Self {
             registry: Registry::new(),
             region: None,
+            is_switched_off: false,
             program: Name::EMPTY,
             scale: None,
             current: None,
@@ -235,7 +245,7 @@ impl Process {
             // First, so that other threads go on recording, and so that a tool's request for another check stands.
             current.segment.header().checked_at.0.swap(clock::now(), SeqCst);
         }
-        let region = self.region.or_else(os::region_from_environment);
+        let region = self.region.or_else(os::region_from_environment).filter(|_| !self.is_switched_off);
         match region.map(|region| (region, Settings::read(&region, uid))) {
             Some((region, Ok(Some(settings)))) => self.obey(settings, &region, uid),
             // Out of descriptors, say. Nothing is known to have changed.

@@ -71,7 +71,8 @@ pub fn time_queries(cluster: &Cluster, window: &str) {
 pub fn queries() {
     const NODES: u64 = 1000;
     let host = Host::local("bench");
-    let (cluster, coordinator) = Cluster::found(&host);
+    let coordinator = host.coordinator("--metrics 127.0.0.1:0");
+    let cluster = Cluster { host: &host, file: host.path("coordinator/admin.toml") };
     let _loadgen = load(&cluster, NODES);
     // The simulated nodes have no requests, so one real node makes those that are captured.
     let node = Host::local("real");
@@ -87,6 +88,8 @@ pub fn queries() {
         );
     }
     time_queries(&cluster, "5m");
+    crate::web::time_views(&cluster);
+    crate::web::time_scrapes(&coordinator);
     figure("  show --by node, all 120,000 rows", command_ms(1, cluster.command("cluster show --by node")), "ms");
     figure("  nodes", command_ms(9, cluster.command("cluster nodes")), "ms");
     at_most("coordinator's peak memory", mib(coordinator.memory("VmHWM")), "MiB", 1024.0);

@@ -2,19 +2,22 @@
 
 mod agent;
 mod cluster;
+mod extremes;
 mod history;
 mod memory;
 mod profile;
 mod requests;
 mod sdk;
+mod shapes;
 mod show;
+mod web;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use ubdiag_tests::Process;
 
-const PARTS: [(&str, fn()); 9] = [
+const PARTS: [(&str, fn()); 11] = [
     ("sdk", sdk::run),
     ("show", show::run),
     ("agent", agent::run),
@@ -24,6 +27,8 @@ const PARTS: [(&str, fn()); 9] = [
     ("ingest", cluster::ingest),
     ("cluster", cluster::queries),
     ("history", history::run),
+    ("extremes", extremes::run),
+    ("shapes", shapes::run),
 ];
 
 fn main() {

@@ -119,6 +119,8 @@ pub fn run() {
         for (name, key) in [
             ("120 points in random order", "section_120_points"),
             ("the same with cold caches", "section_120_points_cold"),
+            ("3,900 points in random order, from C", "section_3900_points"),
+            ("512 threads", "section_512_threads"),
             ("first call of a process", "first_call"),
             ("slowest call in 3 s, preemption included", "section_worst"),
             ("slowest pair of bare reads in 3 s", "two_reads_worst"),
