@@ -55,7 +55,6 @@ function findingCard(finding, place) {
 }
 
 function findings(report) {
-  if (report.coverage.expected === 0 && report.compared === 0) return noData(report);
   const isWell = report.compared > 0 && report.coverage.missing.length === 0;
   if (report.verdict)
     return [

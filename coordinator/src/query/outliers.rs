@@ -85,7 +85,8 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
         let peer = names.resolve(&series.peer);
         points.entry(series.without_peer()).or_default().entry(peer).or_default().extend(parts);
     }
-    if !context.members.iter().any(|member| query.scope.admits(&member.node.name, &member.node.labels)) {
+    let matches_none = !context.members.iter().any(|member| query.scope.admits(&member.node.name, &member.node.labels));
+    if matches_none && query.scope != query.scope.on_all_nodes() {
         return Err(QueryError::Refused("no node matches; 'ubdiag cluster nodes' lists them".into()));
     } else if !query.programs.is_empty() && !points.keys().any(|series| query.programs.matches(&series.program)) {
         return Err(QueryError::Refused(
