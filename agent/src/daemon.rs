@@ -44,6 +44,7 @@ pub struct Options {
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
     trust::check_labels(&options.labels).map_err(anyhow::Error::msg)?;
     files::raise_descriptor_limit();
+    crate::own_heap::keep_little();
     let _claim = files::claim_directory(&options.data_dir)?;
     let presence = Presence::claim(&options.region, options.recording)?;
     let credentials_path = options.data_dir.join("identity.toml");

@@ -8,6 +8,7 @@ mod jobs;
 pub mod loadgen;
 mod mempoint;
 mod memstat;
+mod own_heap;
 mod perf;
 pub mod perfpoint;
 mod probes;

@@ -25,6 +25,8 @@ const LEDGER_BYTES_PER_USER: usize = 256 << 20;
 /// Ledgers are kept packed from this slot on, and wholly once their user's take this much.
 const OPEN_SLOTS: usize = 256;
 const OPEN_BYTES_PER_USER: usize = 16 << 20;
+/// Below one changed point in this many, reading their histograms one by one is the cheaper way.
+const SPARSE: usize = 4;
 const DEPARTED_SERIES: usize = 1024;
 
 pub struct Change {
@@ -67,6 +69,8 @@ struct Watched {
     names: Vec<(NamesId, Arc<NameSet>)>,
     /// The count of predecessors at the last reading, and whether that reading was after the process's exit.
     writer: Option<(u32, bool)>,
+    /// At the last reading that found a change.
+    changed_points: usize,
     /// Dead, held, and to be removed.
     is_dead: bool,
 }
@@ -158,7 +162,14 @@ impl Collector {
                         count += 1;
                         self.watched.insert(
                             name,
-                            Watched { segment, progress: None, names: Vec::new(), writer: None, is_dead: false },
+                            Watched {
+                                segment,
+                                progress: None,
+                                names: Vec::new(),
+                                writer: None,
+                                changed_points: 0,
+                                is_dead: false,
+                            },
                         );
                     }
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -183,7 +194,10 @@ impl Watched {
         if bytes_used > LEDGER_BYTES_PER_USER {
             return Err(io::Error::other("its user's histograms take more than 256 MiB"));
         }
-        if !reader.read_if_changed(&self.segment.file, Detail::default(), self.progress)? {
+        let is_known =
+            |slot: usize, counts| ledger.points.get(slot).is_some_and(|reported| reported.counts() == counts);
+        let is_sparse = ledger.points.len() > OPEN_SLOTS.max(SPARSE * self.changed_points);
+        if !reader.read_changes(&self.segment.file, Detail::default(), self.progress, is_sparse.then_some(&is_known))? {
             self.writer = self.writer.map(|(predecessors, _)| (predecessors, self.is_dead));
             return Ok(());
         }
@@ -197,6 +211,7 @@ impl Watched {
             ledger.lost_calls = snapshot.lost_calls();
         }
         ledger.points.resize_with(ledger.points.len().max(snapshot.points.len()), Reported::default);
+        self.changed_points = 0;
         let sets = snapshot.points.chunks_mut(NameSet::CAPACITY).zip(ledger.points.chunks_mut(NameSet::CAPACITY));
         for (index, ((points, reported), (id, names))) in sets.zip(&self.names).enumerate() {
             let mut rows = Vec::new();
@@ -212,6 +227,7 @@ impl Watched {
                     reported.pack();
                 }
             }
+            self.changed_points += rows.len();
             if !rows.is_empty() {
                 let origin = (segment, (index * NameSet::CAPACITY) as u16);
                 changes.parts.push(Change { names: names.clone(), part: Part { names: *id, pid, rows }, origin });

@@ -49,8 +49,12 @@ pub struct Detail {
 /// Keeps its buffers from one segment to the next.
 pub struct Reader {
     buffer: Vec<Unit>,
+    /// The octaves that have been passed over, with their units.
+    deferred: Vec<(Label, u32)>,
     pub snapshot: Snapshot,
 }
+
+pub type IsKnown<'a> = &'a dyn Fn(usize, Counts) -> bool;
 
 /// Each lane's unit and sequence, newest lane first.
 type Sequences = Vec<(u32, u64)>;
@@ -112,7 +116,11 @@ fn progress(sequences: &Sequences, header: &Header) -> u64 {
 
 impl Reader {
     pub fn new() -> Self {
-        Self { buffer: vec![Unit::zeroed(); PAGES_AT_ONCE * UNITS_PER_PAGE], snapshot: Snapshot::default() }
+        Self {
+            buffer: vec![Unit::zeroed(); PAGES_AT_ONCE * UNITS_PER_PAGE],
+            deferred: Vec::new(),
+            snapshot: Snapshot::default(),
+        }
     }
 
     /// For a reader with no memory of earlier readings. A call that an earlier one saw waiting may be folded just
@@ -127,6 +135,18 @@ impl Reader {
 
     /// False, with the snapshot left alone, if the segment's progress is still `known`.
     pub fn read_if_changed(&mut self, source: &impl Source, detail: Detail, known: Option<u64>) -> io::Result<bool> {
+        self.read_changes(source, detail, known, None)
+    }
+
+    /// With `is_known`, a point gets no histogram if that says so of its slot and its sums. Where few of many points
+    /// change, that spares nearly all the work.
+    pub fn read_changes(
+        &mut self,
+        source: &impl Source,
+        detail: Detail,
+        known: Option<u64>,
+        is_known: Option<IsKnown>,
+    ) -> io::Result<bool> {
         let before = sequences(source)?;
         // After the sequences, so that it counts the pages and names that their calls need.
         let mut unit = [Unit::zeroed()];
@@ -144,12 +164,36 @@ impl Reader {
             // A run leaves its cell before it enters a core, so reading cores first never counts it twice.
             self.for_each_record(source, pages, |points, label, _, units| add_cores(points, label, units, detail))?;
         }
+        let mut deferred = std::mem::take(&mut self.deferred);
         self.for_each_record(source, pages, |points, label, unit, units| {
-            if label == Label::Lane {
-                waiting.extend(Waiting::of(unit, view(units)?, scale));
+            match label {
+                Label::Lane => waiting.extend(Waiting::of(unit, view(units)?, scale)),
+                Label::Counts { .. } if is_known.is_some() => deferred.push((label, unit)),
+                _ => add_record(points, label, units, detail)?,
             }
-            add_record(points, label, units, detail)
+            Ok(())
         })?;
+        if let Some(is_known) = is_known {
+            let points = &mut self.snapshot.points;
+            for (slot, point) in points.iter_mut().enumerate() {
+                (point.lacks_histogram, point.stats.histogram) =
+                    (is_known(slot, point.stats.counts), Default::default());
+            }
+            for call in &waiting {
+                points
+                    .get_mut(usize::from(call.meta.point()))
+                    .into_iter()
+                    .for_each(|point| point.lacks_histogram = false);
+            }
+            for (label, unit) in deferred.drain(..) {
+                if matches!(label, Label::Counts { slot, .. } if points.get(usize::from(slot)).is_some_and(|point| !point.lacks_histogram))
+                {
+                    copy(source, &mut self.buffer[..1], unit as usize)?;
+                    add_record(points, label, &mut self.buffer[..1], detail)?;
+                }
+            }
+        }
+        self.deferred = deferred;
         let after = sequences(source)?;
         let sequence_in = |sequences: &Sequences, lane: u32| {
             sequences.binary_search_by(|(unit, _)| lane.cmp(unit)).ok().map(|at| sequences[at].1)
@@ -223,7 +267,7 @@ impl Reader {
     /// Takes the number of calls from the histograms, so that the two always agree, and checks that it is possible.
     fn finish(&mut self, sequences: &Sequences) -> io::Result<()> {
         let (mut counted, is_at_rest) = (0_u128, self.snapshot.progress.is_some());
-        for Point { name, stats, .. } in &mut self.snapshot.points {
+        for Point { name, stats, .. } in self.snapshot.points.iter_mut().filter(|point| !point.lacks_histogram) {
             let in_cells = std::mem::replace(&mut stats.counts.timed, stats.histogram.count());
             counted +=
                 u128::from(in_cells.max(stats.counts.timed).max(stats.counts.bad)) + u128::from(stats.counts.abandoned);

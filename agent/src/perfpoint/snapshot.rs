@@ -32,6 +32,8 @@ pub struct Point {
     pub name: Option<[Name; 3]>,
     pub defined_as: u32,
     pub stats: Stats,
+    /// It was not read, since the sums have not changed.
+    pub lacks_histogram: bool,
     pub extremes: Extremes,
     pub cores: BTreeMap<u16, Core>,
     pub log: Vec<LoggedCall>,

@@ -66,6 +66,8 @@ impl Pace {
     }
 }
 
+const TRIM_PAUSE: Duration = Duration::from_secs(15);
+
 type Question = (Box<Observation>, mpsc::Sender<Observed>);
 
 struct Watcher {
@@ -90,6 +92,7 @@ impl Watch {
             let mut watcher =
                 Watcher { region, page, memfd_device, memfds: HashMap::new(), processes: BTreeMap::new() };
             let (mut due, rules) = (Instant::now(), || rules.lock().1.clone());
+            let mut trimmed_at = Instant::now();
             loop {
                 match incoming.recv_timeout(due.saturating_duration_since(Instant::now())) {
                     Ok((observation, reply)) => {
@@ -103,6 +106,10 @@ impl Watch {
                     due = Instant::now() + Duration::from_secs(INTERVAL_SECONDS);
                     let stage = ubdiag::start!("Agent", "Watch");
                     jobs.expire();
+                    if trimmed_at.elapsed() > TRIM_PAUSE {
+                        crate::own_heap::trim();
+                        trimmed_at = Instant::now();
+                    }
                     sender.send_replace(Arc::new(watcher.vitals(&rules())));
                     stage.end();
                 }

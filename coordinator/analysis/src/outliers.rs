@@ -51,7 +51,7 @@ fn slow_factor(peers: usize) -> f32 {
 }
 
 fn log_mean([calls, total_ns]: Cell) -> f32 {
-    (total_ns.max(calls) / calls).ln()
+    if calls > 0.0 { (total_ns.max(calls) / calls).ln() } else { f32::NAN }
 }
 
 fn log_rate([calls, _]: Cell, seconds: f32) -> f32 {
@@ -98,6 +98,7 @@ pub fn among_peers(rows: &[&[Cell]], seconds: &[f32]) -> Option<Vec<(usize, Shif
         return None;
     }
     let judge = |(row, cells): (usize, &&[Cell])| {
+        has_enough_calls(cells).then_some(())?;
         let find = |values: &[Vec<f32>], norms: &[[f32; 2]]| {
             run(values.iter().zip(norms).map(|(step, [_, high])| step[row] - high))
                 .filter(|steps| has_enough_calls(&cells[steps.clone()]))

@@ -19,7 +19,7 @@ use serde_bytes::ByteBuf;
 use ubdiag_protocol::batch::Receipts;
 use ubdiag_protocol::codec;
 use ubdiag_protocol::files::FormatError;
-use ubdiag_protocol::report::{Labels, Series, Window};
+use ubdiag_protocol::report::{Labels, Window};
 use ubdiag_protocol::summary::{Counts, Stats, packed};
 
 use super::columns::Columns;
@@ -133,8 +133,9 @@ impl Block {
         self.decode(self.index.receipts, &mut Vec::new())
     }
 
-    pub fn directory(&self) -> Result<Vec<(Series, Sections)>, ReadError> {
-        self.decode(self.index.directory, &mut Vec::new())
+    /// Each series as its four names.
+    pub fn directory<'a>(&self, buffer: &'a mut Vec<u8>) -> Result<Vec<([&'a str; 4], Sections)>, ReadError> {
+        codec::decode_borrowed(self.file.read(self.index.directory, buffer)?).map_err(|_| self.damaged())
     }
 
     pub fn add_summary(&self, sections: &Sections, stats: &mut Stats, buffer: &mut Vec<u8>) -> Result<(), ReadError> {

@@ -129,9 +129,9 @@ pub fn from_blocks(draft: &mut Draft, children: &[Arc<Block>]) -> Result<(), Rea
                 .for_each(|source| entry.admit(source.pid));
         }
         child
-            .directory()?
+            .directory(&mut Vec::new())?
             .into_iter()
-            .for_each(|(series, sections)| by_series.entry(series).or_default().push((place, sections)));
+            .for_each(|(names, sections)| by_series.entry(names.into()).or_default().push((place, sections)));
     }
     let window = children.iter().fold(children[0].index.window, |hull, child| hull.hull(child.index.window));
     let mut builder = Builder::new(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ubdiag_protocol::report::Series;
 
-use crate::history::{Block, NodeInfo, Plan, ReadError, Sections};
+use crate::history::{Block, NodeInfo, Plan, ReadError};
 
 const LEFT_OUT: u32 = u32::MAX;
 
@@ -16,7 +16,7 @@ pub struct Placed {
     nodes: Vec<u32>,
 }
 
-pub type Parts<'a> = Vec<(&'a Placed, Sections)>;
+pub type Parts<'a> = super::parts::Parts<'a, Placed>;
 
 /// One point's calls and nanoseconds, by node and step.
 pub struct Grid {
@@ -85,11 +85,5 @@ pub fn by_series(
     placed: &[Placed],
     merge_under: impl Fn(Series) -> Series,
 ) -> Result<BTreeMap<Series, Parts<'_>>, ReadError> {
-    let mut points = BTreeMap::<Series, Parts>::new();
-    for placed in placed {
-        for (series, sections) in placed.block.directory()? {
-            points.entry(merge_under(series)).or_default().push((placed, sections));
-        }
-    }
-    Ok(points)
+    super::parts::by_series(placed, |placed| &placed.block, |series| Some(merge_under(series)))
 }

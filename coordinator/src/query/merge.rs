@@ -39,7 +39,7 @@ pub struct Merged {
     pub stats: Option<Box<Stats>>,
 }
 
-type Parts<'a> = Vec<(&'a Route<'a>, Sections)>;
+type Parts<'a> = super::parts::Parts<'a, Route<'a>>;
 
 /// With `peers`, rows are by peer, and only of the calls that have one.
 pub fn rows(
@@ -119,15 +119,7 @@ impl<'a> Routes<'a> {
         &self,
         merge_under: impl Fn(Series) -> Option<Series>,
     ) -> Result<BTreeMap<Series, Parts<'_>>, ReadError> {
-        let mut by_series = BTreeMap::<_, Parts>::new();
-        for route in &self.blocks {
-            for (series, sections) in route.block.directory()? {
-                merge_under(series)
-                    .into_iter()
-                    .for_each(|series| by_series.entry(series).or_default().push((route, sections)));
-            }
-        }
-        Ok(by_series)
+        super::parts::by_series(&self.blocks, |route| route.block, merge_under)
     }
 
     fn new(blocks: &'a [Arc<Block>], query: &PointsQuery) -> Self {
@@ -191,6 +183,8 @@ struct Merger<'a> {
     wanted: Wanted,
     groups: Vec<Stats>,
     members: Vec<MemberSums>,
+    /// Those that have calls.
+    touched: Vec<u32>,
     buffers: [Vec<u8>; 2],
 }
 
@@ -205,7 +199,7 @@ impl<'a> Merger<'a> {
     fn new(routes: &'a Routes<'a>, wanted: Wanted) -> Self {
         let (groups, members) =
             (vec![Stats::default(); routes.groups.len()], vec![MemberSums::default(); routes.members.len()]);
-        Self { routes, wanted, groups, members, buffers: Default::default() }
+        Self { routes, wanted, groups, members, touched: Vec::new(), buffers: Default::default() }
     }
 
     fn add(&mut self, route: &Route, sections: &Sections) -> Result<(), ReadError> {
@@ -219,13 +213,15 @@ impl<'a> Merger<'a> {
         let columns = block.columns(sections, column_buffer)?;
         let [sources, timed, total_low, total_high] = columns.columns;
         for row in (0..columns.rows).filter(|_| self.wanted.has_spread()) {
-            if let Some(sums) =
-                route.members.get(sources.get(row) as usize).and_then(|&member| self.members.get_mut(member as usize))
+            if let Some(&member) = route.members.get(sources.get(row) as usize)
+                && let Some(sums) = self.members.get_mut(member as usize)
             {
                 sums.total_ns =
                     sums.total_ns.wrapping_add(u128::from(total_high.get(row)) << 64 | u128::from(total_low.get(row)));
                 sums.timed = sums.timed.wrapping_add(timed.get(row));
-                sums.has_calls = true;
+                if !std::mem::replace(&mut sums.has_calls, true) {
+                    self.touched.push(member);
+                }
             }
         }
         if route.whole != Destination::Mixed {
@@ -248,11 +244,10 @@ impl<'a> Merger<'a> {
     }
 
     fn finish(&mut self, series: &Series, query: &PointsQuery) -> Vec<Merged> {
-        let mut nodes_of = HashMap::<u32, Vec<(&Arc<NodeInfo>, Option<u64>)>>::new();
-        for (&(group, node), sums) in
-            self.routes.members.iter().zip(&mut self.members).filter(|(_, sums)| sums.has_calls)
-        {
-            let MemberSums { total_ns, timed, .. } = std::mem::take(sums);
+        let mut nodes_of = foldhash::HashMap::<u32, Vec<(&Arc<NodeInfo>, Option<u64>)>>::default();
+        for member in self.touched.drain(..) {
+            let (group, node) = self.routes.members[member as usize];
+            let MemberSums { total_ns, timed, .. } = std::mem::take(&mut self.members[member as usize]);
             nodes_of
                 .entry(group)
                 .or_default()

@@ -12,6 +12,7 @@ mod history;
 mod merge;
 mod outliers;
 mod parallel;
+mod parts;
 pub(crate) mod peers;
 mod requests;
 mod why;

@@ -1,6 +1,6 @@
 //! `cluster outliers`: gives the analysis each point's nodes, targets and links, and tells culprits from victims.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ubdiag_analysis::outliers::{self, Cell, FEWEST_PEERS, Shift};
@@ -40,8 +40,8 @@ struct Setting<'a> {
 struct Judged {
     outliers: Vec<Outlier>,
     is_compared: bool,
-    /// A calling node, and the peer.
-    calls: Vec<(usize, String)>,
+    /// Each peer, and the nodes that call it, in order.
+    calls: Vec<(String, Vec<usize>)>,
     /// For each node, the step at which its steady calls ended, or whether it has recent ones.
     ends: Vec<(usize, Result<usize, bool>)>,
 }
@@ -108,10 +108,13 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
         |grid, (series, by_peer)| Ok(vec![(series, setting.judge(grid, series, by_peer)?)]),
     )?;
 
-    let (mut points_of, mut calls) = (HashMap::new(), HashSet::new());
+    let (mut points_of, mut calls) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
     for (series, judged) in &judged {
         *points_of.entry(series.program.clone()).or_default() += 1;
-        calls.extend(judged.calls.iter().map(|(node, peer)| (&*nodes[*node].name, &*series.program, &**peer)));
+        judged
+            .calls
+            .iter()
+            .for_each(|(peer, callers)| calls.entry((&*series.program, &**peer)).or_default().push(callers));
     }
     let mut outliers = Vec::from_iter(
         judged.iter().flat_map(|(_, judged)| &judged.outliers).filter(|outlier| matters(outlier)).cloned(),
@@ -126,7 +129,11 @@ pub fn survey(view: &View, context: &Context, query: &DiagnosisQuery) -> Result<
     );
     let is_cut = outliers.len() > MOST_OUTLIERS;
     outliers.truncate(MOST_OUTLIERS);
-    blame(&mut outliers, |node, program, peer| calls.contains(&(node, program, peer)));
+    let numbers = HashMap::<&str, usize>::from_iter(nodes.iter().map(|node| &*node.name).zip(0..));
+    blame(&mut outliers, |node, program, peer| {
+        let callers = calls.get(&(program, peer)).into_iter().flatten();
+        numbers.get(node).is_some_and(|node| callers.into_iter().any(|callers| callers.binary_search(node).is_ok()))
+    });
     let stopped = setting.stopped(&judged, &coverage.missing);
     let is_wanted = |series: &Series| {
         query.programs.matches(&series.program) && query.point.as_ref().is_none_or(|point| series.name() == *point)
@@ -150,24 +157,25 @@ impl Setting<'_> {
     fn judge(&self, grid: &mut Grid, series: &Series, by_peer: &BTreeMap<String, Parts>) -> Result<Judged, QueryError> {
         let (mut judged, mut by_node, mut targets) = (Judged::default(), Rows::new(), Vec::new());
         for (peer, parts) in by_peer {
-            let mut callers = Rows::new();
-            grid.read(parts, |node, cells| drop(callers.insert(node, cells.to_vec())))?;
+            let mut callers = Vec::new();
+            grid.read(parts, |node, cells| callers.push((node, cells.to_vec())))?;
+            let mut callers = Rows::from_iter(callers);
             if !peer.is_empty() {
                 // A node's calls to itself cross no link, and so are like no others.
-                let remote = Rows::from_iter(
-                    callers
-                        .iter()
-                        .filter(|(node, _)| self.nodes[**node].name != *peer)
-                        .map(|(&node, cells)| (node, cells.clone())),
-                );
+                let local = Vec::from_iter(callers.extract_if(.., |&node, _| self.nodes[node].name == *peer));
                 let link = |node: usize| Place::Link { from: self.nodes[node].name.clone(), to: peer.clone() };
                 judged.outliers.extend(
-                    self.among_nodes(series, &remote, link).into_iter().flatten().filter(|outlier| !outlier.is_busy),
+                    self.among_nodes(series, &callers, link).into_iter().flatten().filter(|outlier| !outlier.is_busy),
                 );
-                judged.calls.extend(callers.keys().map(|&node| (node, peer.clone())));
+                callers.extend(local);
+                judged.calls.push((peer.clone(), callers.keys().copied().collect()));
                 let mut sums = vec![[0.0; 2]; self.steps.len()];
                 callers.values().for_each(|cells| add(&mut sums, cells));
                 targets.push((peer, sums));
+            }
+            if by_node.is_empty() {
+                by_node = callers;
+                continue;
             }
             for (node, cells) in callers {
                 by_node.entry(node).and_modify(|sums| add(sums, &cells)).or_insert(cells);
@@ -212,20 +220,20 @@ impl Setting<'_> {
 
     /// The programs that have ceased to make calls on a node that still reports, while they go on elsewhere.
     fn stopped(&self, judged: &[(&Series, Judged)], silent: &[String]) -> Vec<(String, String, u64)> {
-        let mut ends = BTreeMap::<(&str, usize), (Option<usize>, bool)>::new();
+        let mut programs = BTreeMap::<&str, Vec<(Option<usize>, bool)>>::new();
         for (series, judged) in judged {
-            for (node, end) in &judged.ends {
-                let (last, is_active) = ends.entry((&series.program, *node)).or_default();
-                (*last, *is_active) = ((*last).max(end.ok()), *is_active || *end == Err(true));
+            let ends = programs.entry(&series.program).or_insert_with(|| vec![(None, false); self.nodes.len()]);
+            for &(node, end) in &judged.ends {
+                ends[node] = (ends[node].0.max(end.ok()), ends[node].1 || end == Err(true));
             }
         }
-        let going_on = HashSet::<&str>::from_iter(
-            ends.iter().filter(|(_, (_, is_active))| *is_active).map(|((program, _), _)| *program),
-        );
-        let stopped = ends.into_iter().filter_map(|((program, node), (last, is_active))| {
-            let name = &self.nodes[node].name;
-            let step = last.filter(|_| !is_active && going_on.contains(program) && !silent.contains(name))?;
-            Some((name.clone(), program.to_owned(), self.steps[step].window.from))
+        programs.retain(|_, ends| ends.iter().any(|(_, is_active)| *is_active));
+        let all = programs
+            .iter()
+            .flat_map(|(program, ends)| self.nodes.iter().zip(ends).map(move |(node, end)| (program, node, end)));
+        let stopped = all.filter_map(|(&program, node, &(last, is_active))| {
+            let step = last.filter(|_| !is_active && silent.binary_search(&node.name).is_err())?;
+            Some((node.name.clone(), program.to_owned(), self.steps[step].window.from))
         });
         stopped.collect()
     }
@@ -238,18 +246,23 @@ impl Setting<'_> {
 
     /// All their calls, at the median of their means.
     fn as_most_see(&self, rows: &[&Vec<Cell>]) -> Vec<Cell> {
-        let step = |step: usize| {
-            let calls: f32 = rows.iter().map(|cells| cells[step][0]).sum();
-            [calls, (calls * outliers::median(rows.iter().map(|cells| cells[step][1] / cells[step][0]))).max(0.0)]
-        };
-        (0..self.steps.len()).map(step).collect()
+        let mut steps = vec![(0.0, Vec::new()); self.steps.len()];
+        for cells in rows {
+            for ((all_calls, means), [calls, total_ns]) in
+                steps.iter_mut().zip(*cells).filter(|(_, [calls, _])| *calls > 0.0)
+            {
+                *all_calls += calls;
+                means.push(total_ns / calls);
+            }
+        }
+        steps.into_iter().map(|(calls, means)| [calls, (calls * outliers::median(means)).max(0.0)]).collect()
     }
 
     /// Peers have the same labels. A node whose labels too few share is compared with all.
     fn among_nodes(&self, series: &Series, rows: &Rows, place: impl Fn(usize) -> Place) -> Option<Vec<Outlier>> {
         let (large, small): (Vec<_>, Vec<_>) = self.by_class(rows).partition(|nodes| nodes.len() >= FEWEST_PEERS);
         let (rest, all) =
-            (HashSet::<usize>::from_iter(small.into_iter().flatten()), Vec::from_iter(rows.keys().copied()));
+            (foldhash::HashSet::<usize>::from_iter(small.into_iter().flatten()), Vec::from_iter(rows.keys().copied()));
         let compare = |nodes: &[usize], is_wanted: &dyn Fn(usize) -> bool| {
             let found =
                 outliers::among_peers(&Vec::from_iter(nodes.iter().map(|node| &rows[node][..])), &self.seconds)?;

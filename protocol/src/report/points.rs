@@ -15,6 +15,13 @@ pub struct Series {
     pub peer: String,
 }
 
+impl From<[&str; 4]> for Series {
+    fn from(names: [&str; 4]) -> Self {
+        let [program, module, point, peer] = names.map(String::from);
+        Self { program, module, point, peer }
+    }
+}
+
 impl Series {
     /// Stands for all the names that went past a cap.
     pub fn other() -> Self {

@@ -217,3 +217,21 @@ fn the_daemons_measure_themselves_only_when_asked() {
     let _coordinator = host.coordinator("--measure-self");
     ubdiag_tests::wait_for(["ubdiag-agent Collect", "ubdiag-coordinator Seal"].map(String::from).to_vec(), points);
 }
+
+#[test]
+fn a_few_calls_among_thousands_of_points_all_arrive() {
+    let host = Host::local("here");
+    let (cluster, _coordinator) = Cluster::found(&host);
+    let (mut agent, mut driver) = (cluster.add_agent(&host, ""), host.driver("app"));
+    driver.ask("many 1000 3");
+    for round in 0..4 {
+        cluster.expect_ticks(3000 + round * 600);
+        driver.ask("many 100 6");
+        if round == 2 {
+            drop(agent);
+            agent = host.agent("");
+        }
+    }
+    let report = cluster.expect_ticks(5400);
+    assert_eq!(ubdiag_tests::sum(&report, "total_ns"), 1000 * (3000 + 3 * 997) + 400 * (6000 + 15 * 997));
+}

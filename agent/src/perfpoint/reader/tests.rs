@@ -52,6 +52,20 @@ fn an_intact_segment_gives_every_call_and_is_skipped_while_idle() {
     assert!(!reader.read_if_changed(&*SEGMENT, Detail::default(), reader.snapshot.progress).unwrap());
 }
 
+#[test]
+fn only_the_histograms_of_changed_points_are_read_and_they_are_whole() {
+    let (mut whole, mut sparse) = (Reader::new(), Reader::new());
+    whole.read_if_changed(&*SEGMENT, Detail::default(), None).unwrap();
+    sparse.read_changes(&*SEGMENT, Detail::default(), None, Some(&|slot, _| slot % 2 == 0)).unwrap();
+    let pairs = || whole.snapshot.points.iter().zip(&sparse.snapshot.points);
+    assert!(pairs().all(|(whole, sparse)| whole.stats.counts == sparse.stats.counts));
+    assert!(pairs().all(|(whole, sparse)| sparse.lacks_histogram || whole.stats == sparse.stats));
+    assert!(
+        pairs().any(|(_, sparse)| sparse.lacks_histogram)
+            && pairs().skip(1).step_by(2).all(|(_, sparse)| !sparse.lacks_histogram)
+    );
+}
+
 proptest! {
     #![proptest_config(ubdiag_protocol::fuzzing::config())]
 
