@@ -1,6 +1,7 @@
 # For Prometheus's rule_files. They take the coordinators of one cluster to be one job, whose name begins with ubdiag.
 groups:
   - name: ubdiag
+    interval: 15s
     rules:
       # Every coordinator has all calls, so queries take them from one: the one that hears most nodes, else the leader.
       - record: job:ubdiag_chosen_coordinator:info

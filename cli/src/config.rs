@@ -30,7 +30,7 @@ impl Config {
 
     pub fn for_region(choice: &RegionChoice) -> Result<Self> {
         let config = match PLACES.into_iter().map(Path::new).find(|path| path.exists()) {
-            Some(path) => std::fs::read(path)
+            Some(path) => ubdiag_protocol::files::read_small(path)
                 .map_err(Into::into)
                 .and_then(|bytes| Self::parse(&bytes))
                 .with_context(|| path.display().to_string())?,

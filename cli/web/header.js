@@ -35,12 +35,13 @@ export function showControls(marks, refresh) {
   if (!choices.some(([value]) => value === chosen)) choices.unshift([chosen, from ? "Chosen range" : `Last ${last}`]);
   const choose = (value) =>
     changeParams(Object.fromEntries(JSON.parse(value).map((part, at) => [["last", "from", "to"][at], part])));
-  const onchange = (event) => changeParams({ label: event.target.value.trim() });
+  const onchange = ({ target }) => target.reportValidity() && changeParams({ label: target.value.trim() });
   const filter = el("input", {
     value: label,
     placeholder: "label=value",
     ariaLabel: "Only nodes with this label",
-    title: "Only nodes with this label",
+    title: "Only nodes with this label, written as key=value",
+    pattern: "[^=]+=.*",
     onchange,
   });
   fill(controls, filter, select("Time range", choices, chosen, choose), el("button", { onclick: refresh }, "Refresh"));

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::report::Series;
 use crate::summary::{Counts, Stats, packed};
@@ -45,9 +46,31 @@ pub struct Row {
     /// Bad and abandoned calls.
     faults: Option<(u64, u64)>,
     total_ns: u128,
-    /// As [`packed::pack`] writes it.
-    #[serde(with = "serde_bytes")]
-    pub histogram: Vec<u8>,
+    pub histogram: Packed,
+}
+
+/// As [`packed::pack`] writes it. That of a usual second lies inline, which spares ingest an allocation for each row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Packed(pub SmallVec<[u8; 64]>);
+
+impl std::ops::Deref for Packed {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Serialize for Packed {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Packed {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(|bytes| Self(SmallVec::from_slice(bytes)))
+    }
 }
 
 impl Row {
@@ -56,7 +79,12 @@ impl Row {
         let mut histogram = Vec::new();
         packed::pack(&stats.histogram, &mut histogram);
         let place_and_level = (place % NameSet::CAPACITY) as u8 * 4 + (stats.level.clamp(1, 4) - 1);
-        Self { place_and_level, faults: (bad != 0 || abandoned != 0).then_some((bad, abandoned)), total_ns, histogram }
+        Self {
+            place_and_level,
+            faults: (bad != 0 || abandoned != 0).then_some((bad, abandoned)),
+            total_ns,
+            histogram: Packed(SmallVec::from_slice(&histogram)),
+        }
     }
 
     pub fn place(&self) -> usize {

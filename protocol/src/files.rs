@@ -1,7 +1,7 @@
 //! What the daemons' data directories have in common: privacy, one owner, and files that are whole or absent.
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -38,9 +38,17 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// For a file that a user names, who may name the wrong one.
+pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    const MOST_BYTES: usize = 1 << 20;
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > MOST_BYTES { Err(io::Error::other("it is larger than 1 MiB")) } else { Ok(bytes) }
+}
+
 /// `None` if there is no such file.
-pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
-    match std::fs::read(path) {
+pub fn read_if_present(path: &Path, read: fn(&Path) -> io::Result<Vec<u8>>) -> Result<Option<Vec<u8>>> {
+    match read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
     }
@@ -97,7 +105,7 @@ impl Format {
     /// `None` if there is no such file.
     pub fn load<T: serde::de::DeserializeOwned>(&self, path: &Path) -> Result<Option<T>> {
         let decode = |bytes: Vec<u8>| self.decode(&bytes).with_context(|| format!("cannot read {}", path.display()));
-        read_if_present(path)?.map(decode).transpose()
+        read_if_present(path, |path| std::fs::read(path))?.map(decode).transpose()
     }
 }
 

@@ -1,21 +1,17 @@
 //! A daemon's `--config` file. Its keys are the long options, so each is defined and checked in one place.
 
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use toml::{Table, Value};
 
-const MOST_BYTES: u64 = 1 << 20;
 /// These do something once, and would do it at every start.
 const NOT_SETTINGS: [&str; 5] = ["config", "recover", "new-admin", "duration", "help"];
 
 pub fn options(path: &Path, command: &clap::Command) -> Result<Vec<OsString>> {
     let read = || {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than 1 MiB");
+        let bytes = ubdiag_protocol::files::read_small(path)?;
         let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!has_errors, "it is not UTF-8; save it as that");
         parse(&text, command)

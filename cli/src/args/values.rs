@@ -94,8 +94,8 @@ pub fn group_by(text: &str) -> Result<GroupBy, String> {
 pub fn metrics_by(text: &str) -> Result<GroupBy, &'static str> {
     group_by(text)
         .ok()
-        .filter(|by| matches!(by, GroupBy::Node | GroupBy::Label(_)))
-        .ok_or("expected node or a label's key")
+        .filter(|by| matches!(by, GroupBy::Node | GroupBy::Label(_)) && !text.contains([',', '=']))
+        .ok_or("expected node, or one label's key")
 }
 
 /// As in Prometheus's own options, `:9420` is all interfaces.

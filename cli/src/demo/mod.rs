@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::Instant;
 use ubdiag_protocol::message::{Request, Response};
-use ubdiag_protocol::report::{PointQuery, Scope};
+use ubdiag_protocol::report::{DiagnosisQuery, PointQuery, Scope};
 
 use crate::args::OperatorFile;
 use crate::args::daemons::Demo;
@@ -25,6 +25,7 @@ use crate::{cluster, stop};
 
 const WARM_UP: Duration = Duration::from_secs(5);
 const WHOLE_RUN: Duration = Duration::from_secs(45);
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
 const FAULTY_NODE: &str = "node-2";
 
 /// Takes the cluster down when dropped.
@@ -106,7 +107,18 @@ async fn tour(client: &mut Client, end: Instant) -> Result<()> {
         progress::wait("Collecting", end - Instant::now()).await;
         step(client, "What moves with the reads' latency:", "cluster correlate Client.Get").await?;
     }
+    let finding = tokio::time::timeout(LONGEST_WAIT, until_something_is_found(client));
+    progress::during(progress::timed("Collecting", None), finding).await.unwrap_or(Ok(()))?;
     step(client, "And in one command, which is told nothing:", "cluster why").await
+}
+
+/// A fault shows only once it has lasted for some seconds.
+async fn until_something_is_found(client: &mut Client) -> Result<()> {
+    let request = Request::Why(DiagnosisQuery { scope: Scope::last(300), programs: Default::default(), point: None });
+    while matches!(client.call(&request).await?, Response::Why(report) if report.findings.is_empty()) {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    Ok(())
 }
 
 async fn step(client: &mut Client, title: &str, words: &str) -> Result<()> {

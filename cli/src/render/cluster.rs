@@ -78,7 +78,7 @@ impl Report for Points<'_> {
             .chain([Column::number("Calls/s", 0)]);
         // Lvl, Ticks, Good, Bad, Not, Total, Avg, Min, Max, P50, P99, P999, P9999, Calls/s.
         let ranked =
-            measures.zip([10, 5, 12, 3, 8, 13, 7, 11, 6, 0, 0, 6, 9, 0]).map(|(column, rank)| column.flexible(rank));
+            measures.zip([10, 5, 12, 3, 8, 13, 7, 11, 6, 1, 0, 6, 9, 2]).map(|(column, rank)| column.flexible(rank));
         let spread =
             [Column::number("Nodes", 0).flexible(4), Column::text("Slowest", 0)].into_iter().filter(|_| merges_nodes);
         let mut table = Table::numbered(key_columns(by).into_iter().chain(ranked).chain(spread));

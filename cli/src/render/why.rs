@@ -220,6 +220,7 @@ fn tell(finding: &Finding, basis: &OutliersReport) -> Told {
 fn verdict(basis: &OutliersReport) -> &'static str {
     match (basis.compared, basis.coverage.missing.is_empty()) {
         (0, _) => "Nothing was found in the rest.",
+        _ if basis.window.seconds() < 10 => "Nothing stands out, but so few seconds cannot show much.",
         (_, false) => "Nothing stands out on the nodes that report, but some are silent.",
         _ => "All is well: nothing stands out from its peers or from its own past.",
     }

@@ -1,6 +1,6 @@
 import { command, el, empty, hint, link } from "../dom.js";
 import { heatMap } from "../heat.js";
-import { address, nodeAddress, pointAddress } from "../route.js";
+import { address, currentRoute, nodeAddress, pointAddress, sharedParams } from "../route.js";
 import { counted, pointName } from "../units.js";
 
 const OPEN_FINDINGS = 2;
@@ -29,7 +29,16 @@ function nextViews(finding) {
     point && link(pointAddress("tail", finding, node), "Slow requests"),
     point && link(pointAddress("point", finding, node), "Over time"),
     finding.node && link(nodeAddress(finding.node), `${finding.node} beside its peers`),
-    node && link(address("profile", { node, program, point: point && pointName(finding) }), "Profile"),
+    node &&
+      link(
+        address("profile", {
+          node,
+          program,
+          point: point && pointName(finding),
+          off_cpu: finding.next.includes("--off-cpu"),
+        }),
+        "Profile",
+      ),
   ];
 }
 
@@ -65,6 +74,12 @@ function findings(report) {
 }
 
 export function noData({ coverage }) {
+  const { label } = sharedParams();
+  if (label && coverage.expected === 0)
+    return empty(
+      `No node has the label ${label}. `,
+      link(address(currentRoute().view, { label: "" }), "Show all nodes"),
+    );
   if (coverage.expected > 0)
     return empty("No calls were reported in this range. Choose a longer one, or run a program that has PerfPoints.");
   return empty(
@@ -81,11 +96,10 @@ export function overviewView(page) {
   const cellHref = (row, node) => pointAddress("point", row, node);
   const draw = (report) =>
     report.rows.length ? heatMap(report, { describe, cellHref, usual: "the median node's" }) : noData(report);
+  // First, since the findings' coverage is of all peers, whatever the label.
+  const heat = page.ask("heat_map");
   return {
     title: "Overview",
-    content: [
-      page.panel("Findings", page.ask("why"), findings),
-      page.panel("Points by node", page.ask("heat_map"), draw),
-    ],
+    content: [page.panel("Findings", page.ask("why"), findings), page.panel("Points by node", heat, draw)],
   };
 }

@@ -12,7 +12,7 @@ let lastProfile = null;
 function profileResult(report) {
   if (report.samples === 0)
     return empty(
-      "There are no samples: the programs were not there while this ran. A stage that waits needs “Time blocked”.",
+      "There are no samples: too little of that time was spent there. For a stage that waits, choose “Time blocked”.",
     );
   const share = (key) => (row) => row[key] / report.weight;
   const columns = [

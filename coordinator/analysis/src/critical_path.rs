@@ -14,6 +14,7 @@ use std::collections::HashMap;
 pub const JITTER_NS: u64 = 2000;
 /// A server ends its stage after it has sent the reply, so the caller's may end first.
 const LATE_END_NS: u64 = 50_000;
+const FAR_SHORTER: u64 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -59,6 +60,12 @@ impl Span {
         let tolerance_ns = self.tolerance_ns(inner);
         (self.start_ns.saturating_sub(tolerance_ns)..=self.end_ns().saturating_add(tolerance_ns))
             .contains(&inner.start_ns)
+    }
+
+    fn surely_contains(&self, inner: &Self) -> bool {
+        let tolerance_ns = self.tolerance_ns(inner);
+        self.start_ns.saturating_add(tolerance_ns) <= inner.start_ns
+            && inner.end_ns().saturating_add(tolerance_ns) <= self.end_ns()
     }
 
     /// Durations need no clocks to agree, so they are held to more than the ends are.
@@ -146,9 +153,21 @@ impl Nesting {
                     && is_likely
                     && !matches!(outer.peer, Some(Peer::Node(_)))
             };
+            // All of a caller's own time is booked to the network. So where the clocks leave doubt, a long stage does not
+            // take a callee that a short one of the entry's process may have had.
+            let far_shorter = |long: &Span| {
+                let fits = inner.duration_ns.saturating_add(JITTER_NS)..long.duration_ns / FAR_SHORTER;
+                shortest(&|outer| {
+                    !long.surely_contains(inner)
+                        && fits.contains(&outer.duration_ns)
+                        && outer.shares_process(&spans[entry])
+                        && is_around(outer)
+                })
+            };
             // Clocks are mostly far better than their bounds, within which any short stage fits any other.
             let around = || {
                 shortest(&|outer| is_around(outer) && outer.overlap_ns(inner) > inner.duration_ns / 2)
+                    .map(|long| far_shorter(&spans[long]).unwrap_or(long))
                     .or_else(|| shortest(&|outer| is_around(outer) && outer.shares_process(&spans[entry])))
                     .or_else(|| {
                         shortest(&|outer| {
@@ -370,5 +389,24 @@ mod tests {
                 spans[0].end_ns() - spans[0].start_ns
             );
         }
+    }
+
+    #[test]
+    fn a_slow_stage_does_not_take_in_an_earlier_call_that_only_a_poor_clock_puts_there() {
+        let span = |kind, node, start_ns, duration_ns, peer: Option<u32>| Span {
+            start_ns,
+            duration_ns,
+            clock_bound_ns: 350_000,
+            node,
+            pid: 1,
+            kind,
+            peer: peer.map(Peer::Node),
+        };
+        let parent_of_a_lookup_at = |start_ns| {
+            let (get, locate) = (span(0, 3, 123_000, 50_150_000, None), span(1, 3, 123_100, 17_800, None));
+            let (transfer, read) = (span(2, 3, 141_000, 50_120_000, Some(2)), span(3, 2, 0, 50_100_000, None));
+            Nesting::default().parents(&[get, locate, transfer, read, span(4, 1, start_ns, 190, None)])[4]
+        };
+        assert_eq!([176_000, 25_000_000].map(parent_of_a_lookup_at), [Some(1), Some(3)]);
     }
 }

@@ -7,13 +7,13 @@ mod totals;
 use std::collections::HashMap;
 use std::io::Write;
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use ubdiag_protocol::report::GroupBy;
+use ubdiag_protocol::report::{Group, GroupBy};
 
 use self::totals::Totals;
 use crate::history::Block;
@@ -32,6 +32,7 @@ pub struct MetricsOptions {
 
 pub struct Exporter {
     by: GroupBy,
+    unknown_label: Once,
     counted: Mutex<Counted>,
     /// One scrape is prepared at a time, so that scrapers can take no more than one core.
     turn: Arc<Semaphore>,
@@ -72,7 +73,12 @@ impl Exporter {
             replays: Replays::default(),
         };
         Ok((
-            Arc::new(Self { by: options.by.clone(), counted: counted.into(), turn: Semaphore::new(1).into() }),
+            Arc::new(Self {
+                by: options.by.clone(),
+                unknown_label: Once::new(),
+                counted: counted.into(),
+                turn: Semaphore::new(1).into(),
+            }),
             listener,
         ))
     }
@@ -83,6 +89,13 @@ impl Exporter {
         blocks.retain(|block| block.index.window.from >= resent_until);
         let rows =
             query::totals(&blocks, &self.by).inspect_err(|error| tracing::error!("metrics lack a second: {error}"));
+        if let (GroupBy::Label(key), Ok(rows)) = (&self.by, &rows)
+            && !rows.is_empty()
+            && rows.keys().all(|(_, group)| *group == Group::Label(None))
+        {
+            self.unknown_label
+                .call_once(|| tracing::warn!("no reporting node has the label {key:?} that --metrics-by names"));
+        }
         let mut counted = self.counted.lock();
         rows.into_iter().flatten().for_each(|(key, stats)| counted.points.add(key, &stats, now));
         let attendances = blocks.iter().flat_map(|block| &block.index.nodes);

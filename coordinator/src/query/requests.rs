@@ -96,14 +96,16 @@ impl<'a> Spans<'a> {
         for (&(trace, root), &weight) in requests.iter().zip(&weights) {
             let spans = self.of(trace);
             total_ns += weight * u128::from(spans[root].duration_ns);
+            let parents = self.nesting.parents(&spans);
+            // A stage with none within it, or a call to a peer that records nothing, is all that there is to know.
+            let is_root_a_cause = spans[root].peer.is_some() || !parents.contains(&Some(root));
             for (place, Share { ns, is_waiting_for }) in
-                critical_path::shares(&spans, &self.nesting.parents(&spans), root).into_iter().enumerate()
+                critical_path::shares(&spans, &parents, root).into_iter().enumerate()
             {
                 let origin = &trace.stages[place].origin;
                 match is_waiting_for {
                     Some(callee) => *by_callee.entry(callee).or_default() += weight * u128::from(ns),
-                    // A call to a peer that records nothing is all that there is to know of it.
-                    None if ns > 0 && (place != root || spans[root].peer.is_some()) => {
+                    None if ns > 0 && (place != root || is_root_a_cause) => {
                         by_origin.entry(Arc::as_ptr(origin)).or_insert((origin, 0)).1 += weight * u128::from(ns)
                     }
                     None => {}

@@ -2,10 +2,12 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::Context;
-use ubdiag::{Level, point, start};
+use ubdiag::{Level, Tracked, mem_key, point, start};
 
 use crate::fault::{Fault, Plan};
 use crate::wire::{self, Kind, Link, Message};
+
+type Values = Mutex<HashMap<u64, (Vec<u8>, Tracked)>>;
 
 #[derive(clap::Args, Debug)]
 pub struct Options {
@@ -28,12 +30,13 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let entry = format!("{address} {}", options.name.as_ref().unwrap_or(&address));
     let registered = Link::connect(&options.master)?.call(Kind::Register, 0, entry.as_bytes())?;
     registered.context("the master has all its storage nodes already")?;
-    let values = Mutex::<HashMap<u64, Vec<u8>>>::default();
+    let values = Values::default();
     wire::serve(&listener, |message, link| {
         if message.kind == Kind::Fetch {
             // This stands for the network card. With a one-sided transport no code of the target runs, so no point does.
             options.plan.maybe_delay(Fault::SlowTarget);
-            let value = values.lock().unwrap_or_else(PoisonError::into_inner).get(&message.key).cloned();
+            let value =
+                values.lock().unwrap_or_else(PoisonError::into_inner).get(&message.key).map(|(value, _)| value.clone());
             return link.send(
                 if value.is_some() { Kind::Done } else { Kind::Failed },
                 message.key,
@@ -57,19 +60,24 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     })
 }
 
-fn access(values: &Mutex<HashMap<u64, Vec<u8>>>, message: Message, plan: &Plan) -> Result<Vec<u8>, ()> {
+fn tracked(value: Vec<u8>) -> (Vec<u8>, Tracked) {
+    let held = mem_key!("Store", "Value").track(value.as_slice());
+    (value, held)
+}
+
+fn access(values: &Values, message: Message, plan: &Plan) -> Result<Vec<u8>, ()> {
     let mut stage = start!("Store", "Lock", Level::KeyModule);
     let mut values = values.lock().unwrap_or_else(PoisonError::into_inner);
     let (outcome, delays): (_, &[_]) = if message.kind == Kind::Put {
         stage.next(point!("Store", "Write", Level::KeyModule));
         if plan.strikes(Fault::Leak) {
-            std::hint::black_box(message.body.repeat(16).leak());
+            std::mem::forget(std::hint::black_box(tracked(message.body.repeat(16))));
         }
-        values.insert(message.key, message.body);
+        values.insert(message.key, tracked(message.body));
         (Ok(Vec::new()), &[Fault::SlowWrite])
     } else {
         stage.next(point!("Store", "Read", Level::KeyModule));
-        (values.get(&message.key).cloned().ok_or(()), &[Fault::SlowRead, Fault::Spin])
+        (values.get(&message.key).map(|(value, _)| value.clone()).ok_or(()), &[Fault::SlowRead, Fault::Spin])
     };
     plan.maybe_delay(Fault::Contention);
     drop(values);

@@ -56,7 +56,7 @@ impl Credentials {
     /// `None` if there is no such file.
     pub fn load(path: &Path) -> Result<Option<Self>> {
         let parse = |bytes: Vec<u8>| Self::parse(&bytes).with_context(|| format!("cannot read {}", path.display()));
-        files::read_if_present(path)?.map(parse).transpose()
+        files::read_if_present(path, files::read_small)?.map(parse).transpose()
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {

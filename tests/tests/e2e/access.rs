@@ -92,7 +92,7 @@ fn a_bad_frame_closes_its_own_connection_and_no_other() {
         |message: &Upstream| frame(codec::encode(message).len() as u32, codec::VERSION, &codec::encode(message));
     let [names, batch] = raw_agent::messages(0, 0, vec!["P".into()]);
     let Upstream::Batch(mut malformed) = batch.clone() else { unreachable!() };
-    malformed.parts[0].rows[0].histogram = vec![0xff; 3];
+    malformed.parts[0].rows[0].histogram.0 = vec![0xff; 3].into();
     let mut cases = vec![
         (frame(100, codec::VERSION, b"short"), "ended inside a frame"),
         (frame(u32::MAX, codec::VERSION, b""), "over the limit"),

@@ -11,6 +11,7 @@ mod deploying;
 mod endurance;
 mod guest;
 mod hostile_files;
+mod limits;
 mod measuring;
 mod memory_cluster;
 mod memory_reports;
