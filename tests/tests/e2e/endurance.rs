@@ -13,7 +13,8 @@ const MIB: u64 = 1 << 20;
 const SPOOL_BYTES: u64 = 4 * MIB;
 const HISTORY_BYTES: u64 = 48 * MIB;
 
-/// What is measured, and how far its level in the last third may lie above that in the middle one.
+/// What is measured, and how far its lowest value in the last third may lie above that in the middle one. Jobs come and
+/// go on top of that floor, and a leak raises it.
 const GAUGES: [(&str, u64); 5] = [
     ("agent memory", 4 * MIB),
     ("agent descriptors", 8),
@@ -123,13 +124,8 @@ fn nothing_grows_and_totals_stay_exact_with_every_collector_on() {
     }
     // A short run is all warm-up.
     for (at, (name, slack)) in GAUGES.into_iter().enumerate().filter(|_| is_soak()) {
-        let [middle, last] = [1, 2].map(|third| {
-            let mut values = Vec::from_iter(
-                samples.chunks(samples.len().div_ceil(3)).nth(third).unwrap().iter().map(|sample| sample[at]),
-            );
-            values.sort();
-            values[values.len() / 2]
-        });
+        let thirds = Vec::from_iter(samples.chunks(samples.len().div_ceil(3)));
+        let [middle, last] = [1, 2].map(|third| thirds[third].iter().map(|sample| sample[at]).min().unwrap());
         println!("{name}: {middle}, then {last}");
         assert!(last <= middle + slack, "{name} grows");
     }

@@ -26,10 +26,10 @@ fn input_past_a_limit_is_refused_by_name() {
     wait_until(|| cluster.file.exists());
     let token = cluster.token("agent");
     let (_agent, mut driver) = (cluster.add_agent(&host, ""), host.driver("app"));
-    driver.ask("many 4096");
-    cluster.expect_ticks(4096);
+    driver.ask("many 3900");
+    cluster.expect_ticks(3900);
     (0..64).for_each(|rule| drop(cluster.run(&format!("collect add --program p{rule}")).success()));
-    wait_until(|| ubdiag_tests::number(&cluster.json("show --filter none")["window"]["duration_ns"]) > 5_000_000_000);
+    wait_until(|| ubdiag_tests::number(&cluster.json("show --filter none")["window"]["duration_ns"]) > 6_000_000_000);
     host.shell("truncate -s 4G huge").success();
 
     let (long, agent) =

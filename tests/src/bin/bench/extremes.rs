@@ -18,8 +18,8 @@ pub fn run() {
 
 fn many_points_and_threads() {
     let loads = [
-        ("410 points, of which 120 are called each second", ["many 410 20", "scatter 410 120"]),
-        ("4,096 points, of which 120 are called each second", ["many 4096 20", "scatter 4096 120"]),
+        ("390 points, of which 120 are called each second", ["many 390 20", "scatter 390 120"]),
+        ("3,900 points, of which 120 are called each second", ["many 3900 20", "scatter 3900 120"]),
         ("the reference workload on 51 threads", ["pid", "load 100 51"]),
         ("the reference workload on 512 threads", ["pid", "load 100 512"]),
     ];
