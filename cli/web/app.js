@@ -96,7 +96,7 @@ class Page {
       );
     this.count(1);
     answer
-      .then((report) => fill(body, notes(report), draw(report)))
+      .then((report) => fill(body, report.coverage?.expected !== 0 && notes(report), draw(report)))
       .catch((error) => fill(body, el("p.error", null, error.message)))
       .finally(() => this.count(-1));
     return el("section", null, title && el("h2", null, title), body);

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{AbortHandle, abortable};
@@ -13,15 +12,25 @@ use hyper::body::Bytes;
 pub use hyper::http::request::Parts as Request;
 pub use hyper::{HeaderMap, Method, StatusCode, header};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
 const LONGEST_HEAD: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// A further one pushes out the oldest that is not waiting for its answer, so that stalled clients lock nobody out.
+    /// A further one pushes out the oldest that has not asked yet, or else the oldest that has not taken its answer. So
+    /// stalled clients lock nobody out.
     pub connections: usize,
     pub deadline: Duration,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    #[default]
+    Asking,
+    Receiving,
+    Waiting,
 }
 
 pub type Response = hyper::Response<Full<Bytes>>;
@@ -49,7 +58,7 @@ pub async fn serve<F: Future<Output = Response>>(
     answer: impl Fn(Request) -> F,
 ) -> Infallible {
     let (mut open, mut by_age, answer) =
-        (FuturesUnordered::new(), Vec::<(AbortHandle, Arc<AtomicBool>)>::new(), &answer);
+        (FuturesUnordered::new(), Vec::<(AbortHandle, Arc<Mutex<Phase>>)>::new(), &answer);
     loop {
         let accepted = tokio::select! {
             // A request that has arrived is read before another connection can push it out.
@@ -64,22 +73,23 @@ pub async fn serve<F: Future<Output = Response>>(
         };
         by_age.retain(|(handle, _)| !handle.is_aborted());
         if by_age.len() >= connections {
-            let Some(stalled) = by_age.iter().position(|(_, is_waiting)| !is_waiting.load(Relaxed)) else { continue };
+            let phases = by_age.iter().map(|(_, phase)| *phase.lock()).zip(0..);
+            let Some((_, stalled)) = phases.filter(|(phase, _)| *phase != Phase::Waiting).min() else { continue };
             by_age.remove(stalled).0.abort();
         }
-        let is_waiting = Arc::<AtomicBool>::default();
-        let shared = is_waiting.clone();
+        let phase = Arc::<Mutex<Phase>>::default();
+        let shared = phase.clone();
         let service = hyper::service::service_fn(move |request: hyper::Request<_>| {
-            let (is_waiting, answering) = (shared.clone(), answer(request.into_parts().0));
-            is_waiting.store(true, Relaxed);
-            answering.inspect(move |_| is_waiting.store(false, Relaxed)).map(Ok::<_, Infallible>)
+            let (phase, answering) = (shared.clone(), answer(request.into_parts().0));
+            *phase.lock() = Phase::Waiting;
+            answering.inspect(move |_| *phase.lock() = Phase::Receiving).map(Ok::<_, Infallible>)
         });
         let connection = hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(LONGEST_HEAD)
             .serve_connection(TokioIo::new(stream), service);
         let (connection, handle) = abortable(tokio::time::timeout(deadline, connection));
-        by_age.push((handle.clone(), is_waiting));
+        by_age.push((handle.clone(), phase));
         open.push(connection.map(move |_| handle.abort()));
     }
 }

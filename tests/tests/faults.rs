@@ -18,6 +18,8 @@ struct Store<'a> {
     servers: Vec<Process>,
     clients: Vec<Process>,
     master: String,
+    /// No fault is older.
+    onset: Instant,
 }
 
 /// All that is measured shares the first CPU, so that a fault can have the second.
@@ -55,17 +57,17 @@ fn with_store(faulty: &[usize], options: &str, is_rebuilt: bool, test: impl FnOn
     };
     let clients = hosts[..STORES].iter().map(client).collect();
     sleep_ms(8000);
+    let onset = Instant::now();
     faulty.iter().for_each(|&number| std::fs::write(hosts[number].path("switch"), "").unwrap());
-    test(&Store { cluster: &cluster, hosts: &hosts, servers, clients, master: master.clone() });
+    test(&Store { cluster: &cluster, hosts: &hosts, servers, clients, master: master.clone(), onset });
 }
 
 impl Store<'_> {
     /// Waits until the first finding is this one. `scripts/fault-soak.sh` judges the time that it prints.
     fn expect(&self, cause: &str, nodes: &[&str], point: Option<&str>) -> Value {
-        let began = Instant::now();
         loop {
             let report = self.cluster.json("why");
-            let (first, seconds) = (&report["findings"][0], began.elapsed().as_secs_f64());
+            let (first, seconds) = (&report["findings"][0], self.onset.elapsed().as_secs_f64());
             let has_nodes = || {
                 list(first, "nodes").len() == nodes.len()
                     && nodes.iter().all(|&node| list(first, "nodes").contains(&node.into()))
@@ -75,6 +77,7 @@ impl Store<'_> {
                 return first.clone();
             }
             assert!(seconds < 70.0, "{}", self.cluster.run("why").success());
+            first["summary"].as_str().inspect(|other| println!("at {seconds:.1} s the first is: {other}"));
             sleep_ms(250);
         }
     }

@@ -128,7 +128,7 @@ impl SegmentFile {
     /// Our pid for the writer, which in a container has another for itself. 0 if it has exited unseen.
     pub fn outer_pid(&self, own: u32) -> u32 {
         if self.pids.get().0 != own {
-            let holder = || find::lock_holders().remove(&self.lock_id()?);
+            let holder = || find::holder_of(self.lock_id()?);
             let is_writer = |&pid: &u32| Process::open(pid).is_ok_and(|process| process.inner_pid() == Some(own));
             let is_nested = containers::is_account(self.name.uid);
             self.pids.set((own, if is_nested { holder().filter(is_writer).unwrap_or(0) } else { own }));

@@ -45,6 +45,7 @@ impl Ledgers {
                 let slot = usize::from(first_slot) + row.place();
                 points.resize_with(points.len().max(slot + 1), Reported::default);
                 points[slot].open().merge(&stats);
+                points[slot].pack();
             }
         }
         for &(segment, calls) in &origins.losses {
@@ -109,4 +110,12 @@ fn a_packed_point_is_the_same_and_far_smaller() {
     let packed_bytes = ledger.bytes();
     assert_eq!(*ledger.points[0].open(), stats);
     assert!(packed_bytes * 30 < ledger.bytes());
+}
+
+#[test]
+fn a_replayed_ledger_is_packed() {
+    let rows = Vec::from_iter((0..64).map(|place| ubdiag_protocol::batch::Row::new(place, &Stats::of([1, 1 << 30]))));
+    let (mut ledgers, origins) = (Ledgers::default(), Origins { parts: vec![((0, 1), 0)], losses: Vec::new() });
+    ledgers.replay(&[Part { names: [0; 8], pid: 1, rows }], &origins);
+    assert!(ledgers.0[&(0, 1)].bytes() < 64 * 200);
 }

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use ubdiag_protocol::report::{Globs, Targets, file_name};
 
 use super::{Process, numbered_entries, program_names};
@@ -66,6 +68,15 @@ pub fn open(pid: u32, named_by_sdk: &BTreeMap<u32, String>) -> Result<Process> {
     let mut process = Process::open(pid)?;
     named_by_sdk.get(&process.pid()).into_iter().for_each(|program| program.clone_into(&mut process.name.program));
     Ok(process)
+}
+
+/// For many segments in a row, the locks are read once.
+pub fn holder_of(lock: (u32, u64)) -> Option<u32> {
+    type Reading = (Instant, HashMap<(u32, u64), u32>);
+    static LAST: Mutex<Option<Reading>> = Mutex::new(None);
+    let mut last = LAST.lock();
+    last.take_if(|(read_at, holders)| read_at.elapsed() > Duration::from_millis(200) || !holders.contains_key(&lock));
+    last.get_or_insert_with(|| (Instant::now(), lock_holders())).1.remove(&lock)
 }
 
 /// A pid that cannot be opened is an error. A program that exits just now is left out.

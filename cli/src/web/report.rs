@@ -76,6 +76,8 @@ fn point_of(row: &Value) -> Option<(String, String)> {
 impl Collector<'_> {
     async fn run(mut self, profile_seconds: Option<u64>) -> Result<()> {
         let why = self.ask(self.about(Topic::Why)).await?;
+        // As `why` does, it takes the samples of memory that are newer than the last sealed second.
+        self.ask(self.about(Topic::Growth)).await?;
         // From here on the range is fixed, so that all views show the same seconds.
         [self.base.from, self.base.to] =
             ["from_ns", "to_ns"].map(|end| units::moment(why["window"][end].as_u64().unwrap_or(0) / SECOND_NS));
@@ -92,9 +94,8 @@ impl Collector<'_> {
         let names =
             IndexSet::<_>::from_iter(suspects.chain(list(&nodes, "nodes").iter().map(|node| &node["name"])).map(text));
 
-        let mut questions = Vec::from(
-            [Topic::Status, Topic::HeatMap, Topic::Growth, Topic::Keys, Topic::Heap].map(|topic| self.about(topic)),
-        );
+        let mut questions =
+            Vec::from([Topic::Status, Topic::HeatMap, Topic::Keys, Topic::Heap].map(|topic| self.about(topic)));
         let of_point = |topic, (program, point): (String, String)| Question { program, point, ..self.about(topic) };
         let is_small = points.len() * names.len() <= MOST_PAIRS;
         for point in points.into_iter().take(if is_small { MOST_PAIRS } else { MOST_POINTS }) {

@@ -33,7 +33,7 @@ function profileResult(report) {
     ]),
     flameGraph(report.stacks, duration),
     el("h3", null, "Functions"),
-    table(columns, report.functions, "Self"),
+    table(columns, report.functions, "Self", 15),
   ];
 }
 

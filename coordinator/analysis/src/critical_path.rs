@@ -153,12 +153,13 @@ impl Nesting {
                     && is_likely
                     && !matches!(outer.peer, Some(Peer::Node(_)))
             };
-            // All of a caller's own time is booked to the network. So where the clocks leave doubt, a long stage does not
+            // All of a caller's own time is booked to the network. So where the clocks leave doubt, a long remote stage does not
             // take a callee that a short one of the entry's process may have had.
             let far_shorter = |long: &Span| {
+                let is_doubtful = !long.shares_process(&spans[entry]) && !long.surely_contains(inner);
                 let fits = inner.duration_ns.saturating_add(JITTER_NS)..long.duration_ns / FAR_SHORTER;
                 shortest(&|outer| {
-                    !long.surely_contains(inner)
+                    is_doubtful
                         && fits.contains(&outer.duration_ns)
                         && outer.shares_process(&spans[entry])
                         && is_around(outer)

@@ -14,6 +14,7 @@ use crate::history::View;
 use crate::vitals::Node;
 
 const MOST_STEPS: u64 = 30;
+/// Each point has about half as many in the sample at the least, or else all of its own.
 const SAMPLED_NODES: usize = 60;
 /// On each side, for the mean and the median, and for the P99.
 const FEWEST_CALLS: [u64; 2] = [30, 1000];
@@ -106,12 +107,17 @@ fn read(
         points: BTreeMap::new(),
         nodes: BTreeSet::new(),
     };
+    // A sample of nodes says as well how much they differ, and a row for each point of each might be millions.
+    let mut sample = BTreeSet::new();
     for merged in merge::rows(&whole.blocks, &None, &query, merge::Wanted::Nodes)? {
-        read.nodes.extend(merged.nodes.iter().map(|node| node.name.clone()));
+        let names = || merged.nodes.iter().map(|node| &node.name);
+        if names().filter(|name| sample.contains(*name)).take(SAMPLED_NODES).count() < SAMPLED_NODES / 2 {
+            sample.extend(names().step_by(merged.nodes.len().div_ceil(SAMPLED_NODES).max(1)).cloned());
+        }
+        read.nodes.extend(names().cloned());
         read.points.entry(merged.row.series).or_default().whole = merged.row.figures;
     }
-    // A sample says as well how much nodes differ, and a row for each point of each node might be millions.
-    let sample = Vec::from_iter(read.nodes.iter().step_by(read.nodes.len().div_ceil(SAMPLED_NODES).max(1)).cloned());
+    let sample = Vec::from_iter(sample);
     let of_sample = PointsQuery {
         scope: Scope { nodes: sample.into(), ..query.scope.clone() },
         by: GroupBy::Node,

@@ -55,7 +55,7 @@ pub fn why(
     findings.extend(
         stopped.iter().map(|(node, program, since)| finding(Fault::Stopped, Some(node), program, *since, &loads)),
     );
-    findings.extend(of_errors(view, basis.window, &loads)?);
+    findings.extend(of_errors(view, basis.window, &loads, &mut basis.coverage.notes)?);
     let growth =
         super::growth(view, context, nodes, &GrowthQuery { scope: scope.clone(), programs: Default::default() })?;
     add_leaks(&mut findings, growth.rows, &loads);
@@ -192,7 +192,7 @@ fn of_outliers(outliers: Vec<Outlier>, loads: &Loads) -> Vec<Finding> {
 }
 
 /// The points that fail far more often on a node than on its peers, or in the last seconds than before.
-fn of_errors(view: &View, window: Window, loads: &Loads) -> Result<Vec<Finding>, QueryError> {
+fn of_errors(view: &View, window: Window, loads: &Loads, notes: &mut Vec<String>) -> Result<Vec<Finding>, QueryError> {
     let rows = |window, names: &Globs, by| {
         let query = PointsQuery {
             scope: Scope::last(0),
@@ -206,6 +206,12 @@ fn of_errors(view: &View, window: Window, loads: &Loads) -> Result<Vec<Finding>,
         row.figures.bad as f32 / row.figures.ticks as f32
     });
     let mut failing = Vec::from_iter(all.iter().filter(|row| row.figures.bad >= FEWEST_ERRORS));
+    notes.extend((failing.len() > MOST_FAILING_POINTS).then(|| {
+        format!(
+            "errors were compared for only the {MOST_FAILING_POINTS} of {} failing points that have most",
+            failing.len()
+        )
+    }));
     failing.sort_by_key(|row| std::cmp::Reverse(row.figures.bad));
     let failing = Globs::from(Vec::from_iter(failing.iter().take(MOST_FAILING_POINTS).map(|row| row.series.name())));
     if failing.is_empty() {

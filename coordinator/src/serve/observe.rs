@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
 use ubdiag_protocol::message::{Answer, NodeRequest, Response};
 use ubdiag_protocol::report::{
-    Apart, Coverage, JOB_LEASE, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step, Subject,
+    Apart, Coverage, JobId, Nodes, Observed, ObservedNodes, RulesReport, Scope, Step, Subject,
 };
 
 use super::Coordinator;
@@ -16,6 +16,8 @@ use crate::query;
 const NODES_AT_ONCE: usize = 512;
 /// Rows are merged after this many answers, so that a large cluster's do not pile up.
 const ANSWERS_BETWEEN_MERGES: u32 = 64;
+/// Less than a job's first lease.
+const START_PATIENCE: Duration = Duration::from_secs(30);
 const MOST_NOTES: usize = 10;
 
 impl Coordinator {
@@ -52,11 +54,11 @@ impl Coordinator {
 
     async fn observe_on(&self, name: &str, job: JobId, step: &Step) -> Result<Observed, String> {
         // Naming stacks may mean reading gigabytes of debug information.
-        let patience = Duration::from_secs(match step {
-            Step::Renew => 4,
-            Step::Standing(_) | Step::Start(_) => 30,
-            Step::Look(_) | Step::Finish(_) => 90,
-        });
+        let patience = match step {
+            Step::Renew => Duration::from_secs(4),
+            Step::Standing(_) | Step::Start(_) => START_PATIENCE,
+            Step::Look(_) | Step::Finish(_) => Duration::from_secs(90),
+        };
         let Response::Observed(mut observed) =
             self.ask_node(name, &NodeRequest::Observe { job, step: step.clone() }, patience).await?
         else {
@@ -71,8 +73,8 @@ impl Coordinator {
         let names = self.names_in(scope);
         let (mut observed, mut coverage) =
             (Observed::default(), Coverage { expected: names.len() as u32, ..Coverage::default() });
-        // Jobs are renewed only once all have started, so one slow node must not outlast the others' leases.
-        let deadline = matches!(step, Step::Start(_)).then(|| Instant::now() + JOB_LEASE * 2 / 3);
+        // Jobs are renewed only once all have started, so slow nodes together must not outlast the others' leases.
+        let deadline = matches!(step, Step::Start(_)).then(|| Instant::now() + START_PATIENCE);
         let ask = |name: String| async move {
             let answer = match deadline {
                 Some(deadline) => timeout_at(deadline, self.observe_on(&name, job, step)).await,
