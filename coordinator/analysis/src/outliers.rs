@@ -74,6 +74,15 @@ fn run(excesses: impl Iterator<Item = f32>) -> Option<Range<usize>> {
     found
 }
 
+/// The end of `steps`, if that is far higher than what came before it. A node that was always a little slow would
+/// otherwise hide a new fault, until that had lasted as long.
+fn latest_level(steps: Range<usize>, value: impl Fn(usize) -> f32) -> Range<usize> {
+    let least = median(steps.clone().rev().take(FEWEST_STEPS).map(&value)) - CHANGE_FACTOR.ln();
+    let start = steps.clone().rfind(|&step| value(step) < least).map_or(steps.start, |lower| lower + 1);
+    let is_new = steps.end - start >= FEWEST_STEPS && median((steps.start..start).map(&value)) < least;
+    if is_new { start..steps.end } else { steps }
+}
+
 fn has_enough_calls(cells: &[Cell]) -> bool {
     cells.iter().map(|[calls, _]| calls).sum::<f32>() >= FEWEST_CALLS
 }
@@ -119,7 +128,8 @@ pub fn among_peers(rows: &[&[Cell]], seconds: &[f32]) -> Option<Vec<(usize, Shif
             }
         };
         let busy = find(&rates, &rate_norms).map(|steps| describe(steps, true));
-        let slow = find(&means, &mean_norms).map(|steps| describe(steps, false));
+        let over_usual = |step: usize| means[step][row] - mean_norms[step][0];
+        let slow = find(&means, &mean_norms).map(|steps| describe(latest_level(steps, over_usual), false));
         // Queues grow faster than load, but not without bound.
         let is_due_to_load = |slow: &Shift| {
             let [slower, busier] = [slow.mean_ns, slow.calls_per_second].map(|[own, usual]| own / usual);
@@ -209,6 +219,17 @@ mod tests {
         nodes[9][42..].iter_mut().for_each(|cell| cell[1] *= 20.0);
         assert_eq!(verdicts(&nodes).unwrap(), [(3, true, 0), (7, false, 0), (9, false, 42)]);
         assert_eq!(against_past(&nodes[9], &seconds()).unwrap().steps, 42..48);
+    }
+
+    #[test]
+    fn a_new_fault_on_a_node_that_was_always_a_little_slow_has_its_own_start_and_size() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let mut nodes =
+            Vec::from_iter((0..50).map(|at| node(&mut random, 0.0, [if at == 0 { 4.0 } else { 1.0 }, 1.0])));
+        nodes[0][42..].iter_mut().for_each(|cell| cell[1] *= 100.0);
+        let found = among_peers(&Vec::from_iter(nodes.iter().map(Vec::as_slice)), &seconds()).unwrap();
+        let Shift { steps, mean_ns: [own, usual], .. } = &found[0].1;
+        assert!(*steps == (42..48) && own / usual > 200.0, "{found:?}");
     }
 
     #[test]
