@@ -23,6 +23,13 @@ fn variance(batches: &[f64], is_in_time: bool) -> (f64, f64) {
     (squares / (count - 1.0) / worth, (worth - 1.0).max(FEWEST_BATCHES as f64 - 1.0))
 }
 
+/// The logarithms of times. A batch far below the others, as when a slow node's second came late, hardly moves the whole
+/// period's figure, so it counts as no more than 2.7 times below. One far above may be all of it, and counts in full.
+pub fn logarithms(times: &[f64]) -> Vec<f64> {
+    let least = f64::from(crate::outliers::median(times.iter().map(|&time| time as f32))).ln() - 1.0;
+    times.iter().map(|time| time.ln().max(least)).collect()
+}
+
 /// Half the width of the interval of the two sides' difference (Welch's), as one of `comparisons`.
 pub fn margin(sides: [&[f64]; 2], is_in_time: bool, comparisons: usize) -> Option<f64> {
     if sides.iter().any(|side| side.len() < FEWEST_BATCHES) {
@@ -65,6 +72,15 @@ mod tests {
     fn like_periods_rarely_differ_and_a_twentieth_more_is_found() {
         let [false_alarms, found] = [1.0, 1.05].map(reports_of_a_change);
         assert!(false_alarms <= 50 && found >= 900, "{false_alarms} and {found} of 1000");
+    }
+
+    #[test]
+    fn one_quiet_second_does_not_hide_a_large_rise_and_one_spike_is_none() {
+        let usual = [7.0, 8.0, 9.0, 7.5, 8.5, 7.0, 8.0, 9.0, 7.5, 8.5];
+        let width = |after: [f64; 10]| margin([&logarithms(&usual), &logarithms(&after)], true, 8).unwrap();
+        let (mut slow, mut spiked) = (usual.map(|time| 600.0 * time), usual);
+        (slow[0], spiked[4]) = (8.0, 5000.0);
+        assert!(width(slow) < 2.0 && width(spiked) > 2.0, "{} {}", width(slow), width(spiked));
     }
 
     #[test]

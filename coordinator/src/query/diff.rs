@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ubdiag_analysis::change::{FEWEST_BATCHES, margin};
+use ubdiag_analysis::change::{FEWEST_BATCHES, logarithms, margin};
 use ubdiag_protocol::report::{
     Change, Coverage, DiffQuery, DiffReport, DiffRow, GroupBy, PointsQuery, Scope, Selection, Series, Side, Window,
 };
@@ -68,8 +68,9 @@ fn change(sides: [&Measured; 2], figure: usize, are_other_nodes: bool, compariso
     let (values, is_time) = ([value(&sides[0].whole, figure)?, value(&sides[1].whole, figure)?], figure < 3);
     let scale = |value: f64| if is_time { value.ln() } else { value };
     let margin_by = |batches: fn(&Measured) -> &[Figures], is_in_time| {
-        let [before, after] =
-            sides.map(|side| Vec::from_iter(batches(side).iter().filter_map(|batch| value(batch, figure)).map(scale)));
+        let [before, after] = sides
+            .map(|side| Vec::from_iter(batches(side).iter().filter_map(|batch| value(batch, figure))))
+            .map(|values| if is_time { logarithms(&values) } else { values });
         margin([&before, &after], is_in_time, comparisons)
     };
     let calls = sides.map(|side| side.whole.good + side.whole.bad);
