@@ -144,10 +144,12 @@ fn a_slow_disk_stage_which_diff_and_outliers_find_too() {
         let first = &store.cluster.json("outliers")["outliers"][0];
         assert_eq!([&first["node"], &first["point"], &first["verdict"]], ["n1", "Read", "slow"]);
         assert_eq!(store.cluster.json("why Client.Get")["findings"][0]["node"], "n1");
+        // With ten steps a side, the intervals have so few degrees of freedom that one odd second decides.
+        sleep_ms(15_000);
         store.cluster.run("mark a").success();
         std::fs::remove_file(store.hosts[1].path("switch")).unwrap();
         store.cluster.run("mark b").success();
-        sleep_ms(10_000);
+        sleep_ms(25_000);
         let diff =
             |words: &str| store.cluster.run(&format!("diff --fail-above 200% --filter Store.Read,Client.Get {words}"));
         let worse = diff("--before b..now --after slow..a --json");
