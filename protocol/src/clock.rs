@@ -1,7 +1,7 @@
 //! Cluster time, and how a host finds its offset from it.
 //!
 //! Cluster time is the leader's monotonic clock plus a constant, which made it equal to the wall clock when the cluster
-//! was created. So no host's wall clock can move it. A ping sent at `t0`, answered at cluster time `c` and back at `t1`
+//! was created. So no step of a host's wall clock moves it. A ping sent at `t0`, answered at cluster time `c` and back at `t1`
 //! proves that the offset was between `c - t1` and `c - t0`, however lopsided the delay. [`Estimator`] intersects such
 //! intervals, widened by the range of drifts that they leave possible.
 
@@ -12,7 +12,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 pub const SECOND_NS: u64 = 1_000_000_000;
-/// The most that two hosts' rates are taken to differ before it has been measured. NTP slews by at most 500 ppm.
+/// The most that two hosts' rates are taken to differ before it has been measured. ntpd slews by at most 500 ppm.
+/// chrony may slew far faster to correct a large error, and the bound does not hold meanwhile.
 const MAX_DRIFT: f64 = 1e-3;
 /// Allows for a rate that changes while it is being measured.
 const WANDER: f64 = 2e-6;

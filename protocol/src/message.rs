@@ -180,6 +180,11 @@ pub enum Response {
 /// A response, or why there is none.
 pub type Answer = Result<Response, String>;
 
+impl Hello {
+    /// Of one node.
+    pub const MOST_ALIASES: usize = 64;
+}
+
 impl Request {
     pub fn is_allowed_for(&self, role: Role) -> bool {
         match self {
@@ -217,6 +222,11 @@ impl Request {
             Self::Leave => role == Role::Agent,
             Self::Peer(_) => role == Role::Coordinator,
         }
+    }
+
+    /// Whether it may be dropped half done once nobody waits for its answer. It may if it changes nothing.
+    pub fn is_cancellable(&self) -> bool {
+        self.is_allowed_for(Role::Viewer)
     }
 
     /// Whether it is safe to send again after a coordinator fell silent.

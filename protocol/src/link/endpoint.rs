@@ -11,8 +11,9 @@ use quinn::{ClientConfig, Endpoint, EndpointConfig, ServerConfig, TransportConfi
 use rustix::net::sockopt;
 
 use super::tls;
-use crate::trust::{Credentials, DEFAULT_PORT, Key};
+use crate::trust::{Credentials, Key};
 
+const DEFAULT_PORT: u16 = 7420;
 /// Agents speak every second, so this much silence means that the other end is gone.
 const IDLE_TIMEOUT_MS: u32 = 5000;
 const KEEP_ALIVE: Duration = Duration::from_millis(1500);

@@ -110,6 +110,16 @@ impl Window {
     }
 }
 
+pub fn check_labels(labels: &Labels) -> Result<(), String> {
+    if labels.len() > 32 {
+        return Err("a node may have at most 32 labels".into());
+    }
+    match labels.iter().find(|(key, value)| !(1..=63).contains(&key.len()) || value.len() > 255) {
+        Some((key, _)) => Err(format!("invalid label {key:?}: a key has 1 to 63 bytes, and a value up to 255")),
+        None => Ok(()),
+    }
+}
+
 /// How far to trust a report.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Coverage {

@@ -185,29 +185,30 @@ pub struct Counters {
 
 impl Counters {
     pub fn level(&self, level: Level) -> Result<Tally, Unavailable> {
-        let found = self
-            .levels
-            .iter()
-            .find(|(other, _)| *other == level)
-            .map_or(Err(Unavailable::NotCollected), |&(_, tally)| tally)?;
+        let found = self.tally(level)?;
         if found.share() == Some(0.0) { Err(Unavailable::NeverScheduled) } else { Ok(found) }
     }
 
-    fn with(&self, other: &Self, combine: impl Fn(u64, u64) -> u64 + Copy, tallies: fn(Tally, Tally) -> Tally) -> Self {
-        let theirs = |level| {
-            other
-                .levels
-                .iter()
-                .find(|(other, _)| *other == level)
-                .map_or(Err(Unavailable::NotCollected), |&(_, tally)| tally)
-        };
+    fn tally(&self, level: Level) -> Result<Tally, Unavailable> {
+        self.levels
+            .iter()
+            .find(|(other, _)| *other == level)
+            .map_or(Err(Unavailable::NotCollected), |&(_, tally)| tally)
+    }
+
+    fn with(
+        &self,
+        other: &Self,
+        combine: impl Fn(u64, u64) -> u64 + Copy,
+        tallies: impl Fn(Tally, Tally) -> Tally,
+    ) -> Self {
         Self {
             elapsed_ns: combine(self.elapsed_ns, other.elapsed_ns),
             software: self.software.with(other.software, combine),
             levels: self
                 .levels
                 .iter()
-                .map(|&(level, own)| (level, own.and_then(|own| Ok(tallies(own, theirs(level)?)))))
+                .map(|&(level, own)| (level, own.and_then(|own| Ok(tallies(own, other.tally(level)?)))))
                 .collect(),
         }
     }
@@ -219,6 +220,13 @@ impl Counters {
     /// Of two stretches of time.
     pub fn then(&self, later: &Self) -> Self {
         self.with(later, u64::saturating_add, Tally::merged)
+    }
+
+    /// As of `whole_ns`, if it ran at these rates for `running_ns` of them.
+    pub fn within(&self, running_ns: u64, whole_ns: u64) -> Self {
+        let factor = running_ns as f64 / self.elapsed_ns.max(1) as f64;
+        let scale = |count, _| (count as f64 * factor).round() as u64;
+        Self { elapsed_ns: whole_ns, ..self.with(self, scale, |tally, _| tally.with(tally, scale)) }
     }
 
     /// Of two processes at the same time.
@@ -235,12 +243,16 @@ impl Counters {
         ratio(cpu.scaled(count(cpu)), Some(self.elapsed_ns))
     }
 
+    pub fn ipc(&self) -> Option<f64> {
+        self.level(Level::Cpu).ok()?.ipc()
+    }
+
     pub fn busy_cores(&self) -> Option<f64> {
         ratio(self.software.task_clock_ns, Some(self.elapsed_ns))
     }
 
     fn available(&self) -> Vec<Level> {
-        self.levels.iter().filter(|(_, tally)| tally.is_ok()).map(|&(level, _)| level).collect()
+        self.levels.iter().map(|&(level, _)| level).filter(|&level| self.level(level).is_ok()).collect()
     }
 }
 
@@ -324,6 +336,25 @@ mod tests {
         assert_eq!(
             (sum.scaled(sum.references), sum.miss_rate().map(|rate| (rate * 1000.0).round())),
             (Some(5000), Some(100.0))
+        );
+    }
+
+    #[test]
+    fn a_process_that_never_had_the_hardware_does_not_water_down_one_that_had() {
+        let of = |running_ns| {
+            let levels = vec![(Level::Cpu, Ok(tally([running_ns * 3, 0, running_ns], 100, running_ns)))];
+            CountersReport::of(
+                &ProcessName::default(),
+                Counters { elapsed_ns: 100, levels, ..Counters::default() },
+                None,
+            )
+            .rows
+        };
+        let mut report = CountersReport { rows: [of(100), of(0)].concat() };
+        report.combine(Apart::Programs);
+        assert_eq!(
+            Vec::from_iter(report.rows.iter().map(|row| row.counters.per_ns(|cpu| cpu.references))),
+            [Some(3.0), None]
         );
     }
 

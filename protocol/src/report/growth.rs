@@ -62,7 +62,7 @@ pub struct GrowthReport {
     pub window: Window,
     pub coverage: Coverage,
     pub rows: Vec<GrowthRow>,
-    /// The processes that were seen for long enough to judge, and those that were not.
+    /// The processes that have enough samples in the window to judge, and those that have not.
     pub judged: u32,
     pub too_young: u32,
 }

@@ -63,6 +63,10 @@ pub struct ProfileReport {
 }
 
 impl ProfileReport {
+    pub fn processes(&self) -> u32 {
+        self.profiles.iter().fold(0, |sum, profile| sum.saturating_add(profile.origin.processes))
+    }
+
     pub(super) fn absorb(&mut self, mut other: Self) {
         let stacks = other.profiles.iter_mut().flat_map(|profile| &mut profile.stacks);
         stacks.flat_map(|(stack, _)| stack).for_each(self.frames.adopter(&other.frames));

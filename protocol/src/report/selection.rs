@@ -37,6 +37,13 @@ impl From<Vec<String>> for Globs {
     }
 }
 
+/// Of an option that is given several times.
+impl From<&[Globs]> for Globs {
+    fn from(all: &[Globs]) -> Self {
+        Vec::from_iter(all.iter().cloned().flat_map(Vec::from)).into()
+    }
+}
+
 impl From<Globs> for Vec<String> {
     fn from(globs: Globs) -> Self {
         globs.exact.into_iter().chain(globs.wild.iter().map(WildMatch::pattern)).collect()

@@ -30,11 +30,14 @@ pub fn pack(histogram: &Histogram, out: &mut Vec<u8>) {
     let mut masks = [0_u64; ubdiag_buckets::OCTAVES];
     let (mut used, mut calls, mut first, mut last) = (0, 0_u128, usize::MAX, 0);
     for (octave, counts) in histogram.octaves() {
-        let mask = counts.iter().enumerate().fold(0, |mask, (bit, &count)| mask | u64::from(count != 0) << bit);
+        let mask = counts.iter().rev().fold(0, |mask, &count| mask + mask + u64::from(count != 0));
         if mask != 0 {
             masks[octave] = mask;
             used += mask.count_ones() as usize;
-            calls += counts.iter().map(|&count| u128::from(count)).sum::<u128>();
+            // In halves, which can be summed in vectors.
+            let [low, high] =
+                [0, 32].map(|shift| counts.iter().map(|count| u64::from((count >> shift) as u32)).sum::<u64>());
+            calls += u128::from(low) + (u128::from(high) << 32);
             first = first.min(octave * PER_OCTAVE + mask.trailing_zeros() as usize);
             last = octave * PER_OCTAVE + mask.ilog2() as usize;
         }
@@ -45,35 +48,24 @@ pub fn pack(histogram: &Histogram, out: &mut Vec<u8>) {
     let (gaps, extra_calls) = (last + 1 - first - used, calls - used as u128);
     let gap_width = (gaps / used).max(1).ilog2();
     let count_width = ((extra_calls / used as u128) as u64).max(1).ilog2().min(WIDEST);
-    let mut high_at = HEADER_BITS + used * (gap_width + count_width) as usize;
-    let most_bits = high_at + 2 * used + (gaps >> gap_width) + (extra_calls >> count_width) as usize;
+    let low_bits = used * (gap_width + count_width) as usize;
+    let most_bits = HEADER_BITS + low_bits + 2 * used + (gaps >> gap_width) + (extra_calls >> count_width) as usize;
     let start = out.len();
     out.resize(start + most_bits / 8 + 16, 0);
-    let bytes = &mut out[start..];
-    // The low parts are written whole words at a time, over what follows them, so they go first.
-    let mut low = BitWriter::default();
-    low.put(
-        bytes,
+    let mut bits = BitWriter { bytes: &mut out[start..], byte_at: 0, pending: 0, pending_bits: 0 };
+    bits.put(
         (used | first << 12) as u64 | u64::from(gap_width) << 24 | u64::from(count_width) << 28,
         HEADER_BITS as u32,
     );
-    if gap_width + count_width > 0 {
+    if low_bits > 0 {
+        let [gap_mask, count_mask] = [gap_width, count_width].map(|width| (1 << width) - 1);
         for_each_pair(histogram, &masks, first, |gap, extra| {
-            low.put(bytes, gap, gap_width);
-            low.put(bytes, extra, count_width);
+            bits.put_two([gap & gap_mask, extra & count_mask], [gap_width, count_width]);
         });
     }
-    let (mut word_at, mut word) = (high_at / 64, get(bytes, high_at / 64 * 64));
-    for_each_pair(histogram, &masks, first, |gap, extra| {
-        for zeros in [gap >> gap_width, extra >> count_width] {
-            high_at += zeros as usize;
-            word = std::hint::select_unpredictable(high_at / 64 == word_at, word, 0) | 1 << (high_at % 64);
-            word_at = high_at / 64;
-            bytes[word_at * 8..][..8].copy_from_slice(&word.to_le_bytes());
-            high_at += 1;
-        }
-    });
-    out.truncate(start + high_at.div_ceil(8));
+    for_each_pair(histogram, &masks, first, |gap, extra| bits.put_unary([gap >> gap_width, extra >> count_width]));
+    let length = bits.byte_at + usize::from(bits.pending_bits > 0);
+    out.truncate(start + length);
 }
 
 /// For each bucket in `masks`: the empty buckets before it, and its count less one.
@@ -91,22 +83,45 @@ fn for_each_pair(histogram: &Histogram, masks: &[u64], mut next: usize, mut visi
 }
 
 /// Keeps the unfinished byte in a register. Reading it back from memory would wait for the store before.
-#[derive(Default)]
-struct BitWriter {
+struct BitWriter<'a> {
+    bytes: &'a mut [u8],
     byte_at: usize,
     pending: u64,
     pending_bits: u32,
 }
 
-impl BitWriter {
-    /// Writes the low `width` bits of `value`, and up to 8 bytes of zeros after them.
+impl BitWriter<'_> {
+    /// Writes `value`, which fits `width` bits, and up to 8 bytes of zeros after it.
     #[inline(always)]
-    fn put(&mut self, bytes: &mut [u8], value: u64, width: u32) {
-        let (word, bits) =
-            (self.pending | (value & ((1 << width) - 1)) << self.pending_bits, self.pending_bits + width);
-        bytes[self.byte_at..][..8].copy_from_slice(&word.to_le_bytes());
-        *self =
-            Self { byte_at: self.byte_at + bits as usize / 8, pending: word >> (bits / 8 * 8), pending_bits: bits % 8 };
+    fn put(&mut self, value: u64, width: u32) {
+        let (word, bits) = (self.pending | value << self.pending_bits, self.pending_bits + width);
+        self.bytes[self.byte_at..][..8].copy_from_slice(&word.to_le_bytes());
+        self.byte_at += bits as usize / 8;
+        (self.pending, self.pending_bits) = (word >> (bits / 8 * 8), bits % 8);
+    }
+
+    /// As one, if they fit, since each `put` waits for the last.
+    #[inline(always)]
+    fn put_two(&mut self, values: [u64; 2], widths: [u32; 2]) {
+        if widths[0] + widths[1] <= WIDEST {
+            self.put(values[0] | values[1] << widths[0], widths[0] + widths[1]);
+        } else {
+            self.put(values[0], widths[0]);
+            self.put(values[1], widths[1]);
+        }
+    }
+
+    /// Each as so many zeros and a one.
+    #[inline(always)]
+    fn put_unary(&mut self, [first, second]: [u64; 2]) {
+        if first + second + 2 <= WIDEST.into() {
+            return self.put((2 << second | 1) << first, (first + second + 2) as u32);
+        }
+        std::hint::cold_path();
+        for zeros in [first, second] {
+            (0..zeros).for_each(|_| self.put(0, 1));
+            self.put(1, 1);
+        }
     }
 }
 
@@ -145,18 +160,13 @@ fn unpack_with(
     // The set bits that end the unary numbers are found byte by byte through a table, so that no branch depends on
     // the data. Their positions wrap at 16 bits, which is more than any run of zeros that `pack` writes.
     let (mut ends, mut base) = ([0_u16; ONES_AT_ONCE + 8], [0_u16; 8]);
-    let mut find_ends = |byte: u8, ends: &mut [u16]| {
-        let (places, count) = &SET_BITS[usize::from(byte)];
-        ends[..8].copy_from_slice(&std::array::from_fn::<_, 8, _>(|at| base[at].wrapping_add(places[at])));
-        base = base.map(|position| position.wrapping_add(8));
-        usize::from(*count)
-    };
-    let (mut found, mut start, mut seen) = (find_ends(first & 0xff << (high_at % 8), &mut ends), high_at as u16 % 8, 0);
+    let (mut found, mut start, mut seen) =
+        (find_ends(first & 0xff << (high_at % 8), &mut base, &mut ends), high_at as u16 % 8, 0);
     loop {
         while found <= ONES_AT_ONCE
             && let Some(&byte) = rest.split_off_first()
         {
-            found += find_ends(byte, &mut ends[found..]);
+            found += find_ends(byte, &mut base, &mut ends[found..]);
         }
         let (pairs, odd) = ends[..found].as_chunks();
         // As many buckets as one load has low parts for.
@@ -181,6 +191,15 @@ fn unpack_with(
         }
         (ends[0], found) = (ends[found - 1], odd.len());
     }
+}
+
+/// Writes the positions of the byte's set bits, counted from `base`, and moves that on. Returns how many there are.
+#[inline(always)]
+fn find_ends(byte: u8, base: &mut [u16; 8], ends: &mut [u16]) -> usize {
+    let (places, count) = &SET_BITS[usize::from(byte)];
+    ends[..8].copy_from_slice(&std::array::from_fn::<_, 8, _>(|at| base[at].wrapping_add(places[at])));
+    *base = base.map(|position| position.wrapping_add(8));
+    usize::from(*count)
 }
 
 /// Adds packed counts to `histogram`.

@@ -16,11 +16,6 @@ pub use certificate::{Authority, Key, LIFETIME, Leaf, PublicKey, SERVER_NAME, fi
 pub use credentials::Credentials;
 pub use token::{Secret, Token};
 
-pub const DEFAULT_PORT: u16 = 7420;
-
-/// Of one node.
-pub const MOST_ALIASES: usize = 64;
-
 /// SHA-256.
 pub type Digest = [u8; 32];
 
@@ -82,14 +77,4 @@ pub struct Members {
     pub addresses: Vec<String>,
     /// The fingerprints of their CAs.
     pub authorities: Vec<Digest>,
-}
-
-pub fn check_labels(labels: &crate::report::Labels) -> Result<(), String> {
-    if labels.len() > 32 {
-        return Err("a node may have at most 32 labels".into());
-    }
-    match labels.iter().find(|(key, value)| !(1..=63).contains(&key.len()) || value.len() > 255) {
-        Some((key, _)) => Err(format!("invalid label {key:?}: a key has 1 to 63 bytes, and a value up to 255")),
-        None => Ok(()),
-    }
 }
