@@ -184,6 +184,12 @@ impl Track {
         &self.samples[place(window.from)..place(window.to).max(place(window.from))]
     }
 
+    /// The part of `window` in which it is known to have run.
+    pub fn life_in(&self, window: Window) -> Option<Window> {
+        let life = Window { from: self.samples[0].second.max(window.from), to: self.last().second.min(window.to) };
+        (life.from <= life.to).then_some(life)
+    }
+
     /// From the first sample in the window to the last, without the stretches in which the counting began anew.
     pub fn counters(&self, window: Window) -> Option<Counters> {
         let all = Vec::from_iter(self.within(window).iter().filter_map(|sample| sample.counters.as_ref()));

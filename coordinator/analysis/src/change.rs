@@ -19,14 +19,16 @@ fn variance(batches: &[f64], is_in_time: bool) -> (f64, f64) {
     let memory = neighbours / squares;
     let memory =
         if is_in_time && squares > 0.0 { (memory + (1.0 + 3.0 * memory) / count).clamp(0.0, 0.9) } else { 0.0 };
-    let worth = count * (1.0 - memory) / (1.0 + memory);
+    // The degrees of freedom pay for a drift already. Unbounded, the two together would let a drift of a third hide a
+    // tenfold rise.
+    let worth = (count * (1.0 - memory) / (1.0 + memory)).max((count / 3.0).min(3.0));
     (squares / (count - 1.0) / worth, (worth - 1.0).max(FEWEST_BATCHES as f64 - 1.0))
 }
 
 /// The logarithms of times. A batch far below the others, as when a slow node's second came late, hardly moves the whole
 /// period's figure, so it counts as no more than 2.7 times below. One far above may be all of it, and counts in full.
 pub fn logarithms(times: &[f64]) -> Vec<f64> {
-    let least = f64::from(crate::outliers::median(times.iter().map(|&time| time as f32))).ln() - 1.0;
+    let least = f64::from(crate::median(times.iter().map(|&time| time as f32))).ln() - 1.0;
     times.iter().map(|time| time.ln().max(least)).collect()
 }
 
@@ -81,6 +83,13 @@ mod tests {
         let (mut slow, mut spiked) = (usual.map(|time| 600.0 * time), usual);
         (slow[0], spiked[4]) = (8.0, 5000.0);
         assert!(width(slow) < 2.0 && width(spiked) > 2.0, "{} {}", width(slow), width(spiked));
+    }
+
+    #[test]
+    fn a_drift_within_ten_seconds_does_not_hide_a_tenfold_rise() {
+        let drifting = logarithms(&[75.0, 80.0, 78.0, 74.0, 66.0, 60.0, 52.0, 47.0, 45.0, 46.0]);
+        let steady = logarithms(&[600.0, 610.0, 590.0, 605.0, 595.0, 600.0, 610.0, 590.0, 605.0, 595.0]);
+        assert!(margin([&drifting, &steady], true, 8).unwrap() < 10_f64.ln());
     }
 
     #[test]

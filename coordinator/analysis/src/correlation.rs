@@ -63,10 +63,10 @@ pub fn prepare(values: &mut [f32]) -> bool {
 /// Step by step, how restless the series of `sample` are, beyond what they share.
 fn restlessness(sample: impl Iterator<Item = Vec<f32>>) -> Option<Vec<f32>> {
     let sample = Vec::from_iter(sample.filter_map(unit));
-    let at_step = |step: usize| median(&mut Vec::from_iter(sample.iter().map(|series| series[step].abs())));
+    let at_step = |step: usize| median(sample.iter().map(|series| series[step].abs()));
     let sizes = (sample.len() >= FEWEST_FOR_SPREAD).then(|| Vec::from_iter((0..sample[0].len()).map(at_step)))?;
     // Quiet steps are not magnified.
-    let usual = Some(median(&mut sizes.clone())).filter(|&usual| usual > 0.0)?;
+    let usual = Some(median(sizes.iter().copied())).filter(|&usual| usual > 0.0)?;
     Some(sizes.into_iter().map(|size| (size / usual).max(1.0)).collect())
 }
 
@@ -78,7 +78,7 @@ fn common_movement(sample: &[Vec<f32>], rate: &[f32]) -> Option<Vec<f32>> {
     }
     let sample = Vec::from_iter(sample.iter().filter_map(|series| unit(residual(&load, series.clone()))));
     let medians = |scaled: &[(&Vec<f32>, f32)]| {
-        let at_step = |step: usize| median(&mut Vec::from_iter(scaled.iter().map(|(series, by)| series[step] / by)));
+        let at_step = |step: usize| median(scaled.iter().map(|(series, by)| series[step] / by));
         Vec::from_iter((0..rate.len()).map(at_step))
     };
     let mut scaled = Vec::from_iter(sample.iter().map(|series| (series, 1.0)));
@@ -89,7 +89,7 @@ fn common_movement(sample: &[Vec<f32>], rate: &[f32]) -> Option<Vec<f32>> {
     // A median of series that follow the movement by different amounts bends it, and thousands of pairs would show the
     // difference. So each is scaled by its own amount, and those that follow little are left out.
     scaled.iter_mut().for_each(|(series, by)| *by = dot(series, &rough));
-    let least = median(&mut Vec::from_iter(scaled.iter().map(|(_, by)| *by))).max(f32::MIN_POSITIVE);
+    let least = median(scaled.iter().map(|(_, by)| *by)).max(f32::MIN_POSITIVE);
     scaled.retain(|(_, by)| *by >= least);
     (!scaled.is_empty()).then(|| medians(&scaled))
 }
@@ -174,7 +174,7 @@ pub fn significant<T>(mut scored: Vec<(T, Score)>) -> Vec<(T, Score)> {
     let mut threshold = -Normal::standard().inverse_cdf(FALSE_ALARMS / tests) as f32;
     if scored.len() >= FEWEST_FOR_COMMON {
         let mut values = Vec::from_iter(scored.iter().map(|(_, score)| score.z_at_once));
-        let centre = median(&mut values);
+        let centre = median(values.iter().copied());
         values.iter_mut().for_each(|value| *value -= centre);
         // A median and a spread are themselves uncertain, by about this much.
         let doubt = 1.2 / (values.len() as f32).sqrt();
@@ -198,7 +198,7 @@ fn robust_residual(basis: &[Vec<f32>], values: Vec<f32>) -> Vec<f32> {
 
 /// The standard deviation about 0 that values would have without their spikes.
 fn spread(values: &[f32]) -> f32 {
-    median(&mut Vec::from_iter(values.iter().map(|value| value.abs()))) / 0.6745
+    median(values.iter().map(|value| value.abs())) / 0.6745
 }
 
 /// The filter expects a spike to linger, so one that does not is followed by a surprise the other way. A candidate that
@@ -269,8 +269,9 @@ fn normal_scores(values: &[f32]) -> Vec<f32> {
     scores
 }
 
-fn median(values: &mut [f32]) -> f32 {
-    *values.select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
+/// The upper one, so that spreads and thresholds err on the high side.
+fn median(values: impl Iterator<Item = f32>) -> f32 {
+    -crate::median(values.map(|value| -value))
 }
 
 #[cfg(test)]

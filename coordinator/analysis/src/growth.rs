@@ -8,7 +8,7 @@
 pub type Level = (u64, u64);
 
 /// A shorter stretch says nothing.
-pub const SHORTEST_SECONDS: u64 = 8;
+const SHORTEST_SECONDS: u64 = 8;
 const PARTS: u64 = 4;
 const LEAST_RISE_BYTES: u64 = 512 << 10;
 
@@ -18,16 +18,27 @@ pub struct Growth {
     pub bytes_per_second: f64,
 }
 
-pub fn span(levels: &[Level]) -> u64 {
+fn span(levels: &[Level]) -> u64 {
     levels.first().zip(levels.last()).map_or(0, |(first, last)| last.0 - first.0)
 }
 
-pub fn find(levels: &[Level]) -> Option<Growth> {
-    let end = levels.last()?.0;
+/// Whether [`find`] has anything to go by.
+pub fn can_judge(levels: &[Level]) -> bool {
+    stretches(levels).next().is_some()
+}
+
+/// Those that end now and have levels in each quarter, longest first: what came before, the stretch, and its floors.
+fn stretches(levels: &[Level]) -> impl Iterator<Item = (&[Level], &[Level], [u64; PARTS as usize])> {
     let lengths = std::iter::successors(Some(span(levels)), |length| Some(length * 3 / 4));
-    lengths.take_while(|&length| length >= SHORTEST_SECONDS).find_map(|length| {
-        let (before, stretch) = levels.split_at(levels.partition_point(|&(second, _)| second < end - length));
-        let floors = floors(stretch)?;
+    lengths.take_while(|&length| length >= SHORTEST_SECONDS).filter_map(|length| {
+        let start = levels.last()?.0 - length;
+        let (before, stretch) = levels.split_at(levels.partition_point(|&(second, _)| second < start));
+        Some((before, stretch, floors(stretch)?))
+    })
+}
+
+pub fn find(levels: &[Level]) -> Option<Growth> {
+    stretches(levels).find_map(|(before, stretch, floors)| {
         let (rise, highest_before) = (floors[3].checked_sub(floors[0])?, before.iter().map(|&(_, bytes)| bytes).max());
         let is_steady = floors.windows(2).all(|pair| pair[1] >= pair[0] + rise / (2 * (PARTS - 1)));
         let bytes_per_second =
@@ -49,17 +60,8 @@ fn floors(levels: &[Level]) -> Option<[u64; PARTS as usize]> {
 pub fn slope(levels: &[Level]) -> Option<f64> {
     let apart = (span(levels) / 2).max(1);
     let pairs = levels.iter().enumerate().flat_map(|(place, a)| levels[place..].iter().map(move |b| (a, b)));
-    median(
-        pairs
-            .filter(|(a, b)| b.0 - a.0 >= apart)
-            .map(|(a, b)| (b.1 as f64 - a.1 as f64) / (b.0 - a.0) as f64)
-            .collect(),
-    )
-}
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    let middle = values.len().checked_sub(1)? / 2;
-    Some(*values.select_nth_unstable_by(middle, f64::total_cmp).1)
+    let slopes = pairs.filter(|(a, b)| b.0 - a.0 >= apart).map(|(a, b)| (b.1 as f64 - a.1 as f64) / (b.0 - a.0) as f64);
+    Some(crate::median(slopes.map(|slope| slope as f32)).into()).filter(|median: &f64| !median.is_nan())
 }
 
 #[cfg(test)]
@@ -85,6 +87,12 @@ mod tests {
         assert_eq!(rate(|second| if second < 290 { MIB } else { 500 * MIB }), None);
         assert_eq!(rate(|second| second.min(150) * MIB), None);
         assert_eq!(rate(|second| (100 + second % 60 * 4) * MIB), None);
+    }
+
+    #[test]
+    fn three_levels_far_apart_are_too_few_to_judge() {
+        let levels = [0, 600, 1200, 1800].map(|second| (second, second * MIB));
+        assert_eq!([can_judge(&levels[..3]), can_judge(&levels), can_judge(&[])], [false, true, false]);
     }
 
     #[test]

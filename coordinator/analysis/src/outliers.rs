@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use crate::median;
+
 pub const FEWEST_PEERS: usize = 3;
 pub const FEWEST_STEPS: usize = 5;
 pub const FEWEST_CALLS: f32 = 30.0;
@@ -27,13 +29,6 @@ pub struct Shift {
     pub calls_per_second: [f32; 2],
 }
 
-/// NaN if all are.
-pub fn median(values: impl IntoIterator<Item = f32>) -> f32 {
-    let mut values = Vec::from_iter(values.into_iter().filter(|value| !value.is_nan()));
-    let middle = values.len().saturating_sub(1) / 2;
-    if values.is_empty() { f32::NAN } else { *values.select_nth_unstable_by(middle, f32::total_cmp).1 }
-}
-
 /// The usual value, and the one above which a value is high.
 fn norm(values: &[f32], least_factor: impl Fn(usize) -> f32) -> [f32; 2] {
     let count = values.iter().filter(|value| !value.is_nan()).count();
@@ -48,6 +43,11 @@ fn norm(values: &[f32], least_factor: impl Fn(usize) -> f32) -> [f32; 2] {
 /// A few peers say little about how much peers differ: 3.2 times for three, 2 for six, and 1.5 for many.
 fn slow_factor(peers: usize) -> f32 {
     1.5 * (1.5 / (peers - 1) as f32).exp()
+}
+
+/// NaN without calls.
+pub fn mean_ns([calls, total_ns]: Cell) -> f32 {
+    if calls > 0.0 { total_ns / calls } else { f32::NAN }
 }
 
 fn log_mean([calls, total_ns]: Cell) -> f32 {

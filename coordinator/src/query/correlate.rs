@@ -5,7 +5,7 @@ use ubdiag_protocol::report::{CorrelationReport, PointQuery, Related, Series, Wi
 
 use super::grid::{self, Grid, add};
 use super::{Context, QueryError, coverage, find_point, parallel, plan};
-use crate::history::View;
+use crate::history::{NodeInfo, View};
 
 const MOST_STEPS: u64 = 400;
 const STEP_CHOICES: [u64; 7] = [1, 2, 10, 60, 600, 3600, 86_400];
@@ -28,13 +28,9 @@ pub fn correlate(view: &View, context: &Context, query: &PointQuery) -> Result<C
     let (nodes, placed) = grid::place(&steps, |_| true);
     let mut points = grid::by_series(&placed, Series::without_peer)?;
     let series = find_point(points.keys(), query)?;
-    let (mut grid, mut target, mut latencies) =
-        (Grid::new(nodes.len(), steps.len()), vec![[0.0; 2]; steps.len()], Vec::new());
-    grid.read(&points.remove(&series).unwrap_or_default(), |node, cells| {
-        if query.scope.admits(&nodes[node].name, &nodes[node].labels) {
-            add(&mut target, cells);
-        }
-    })?;
+    let (mut grid, mut latencies) = (Grid::new(nodes.len(), steps.len()), Vec::new());
+    let admits = |node: &NodeInfo| query.scope.admits(&node.name, &node.labels);
+    let target = grid::sum(&points.remove(&series).unwrap_or_default(), steps.len(), admits)?;
     if query.scope != query.scope.on_all_nodes() && target.iter().all(|[calls, _]| *calls == 0.0) {
         return Err(QueryError::Refused(super::no_calls_there(query)));
     }

@@ -9,8 +9,8 @@ use ubdiag_protocol::report::{
 };
 use ubdiag_protocol::summary::Figures;
 
-use super::{Context, QueryError, ROUND_STEPS, coverage, merge, plan, step_for};
-use crate::history::View;
+use super::{Context, QueryError, ROUND_STEPS, coverage, merge, parallel, plan, step_for};
+use crate::history::{NodeInfo, Plan, View};
 use crate::vitals::Node;
 
 const MOST_STEPS: u64 = 30;
@@ -25,13 +25,19 @@ const BUCKET_ERROR: f64 = 0.016;
 struct Measured {
     whole: Figures,
     by_step: Vec<Figures>,
+    /// Empty unless the sides have no node in common.
     by_node: Vec<Figures>,
+    /// Those that have calls.
+    nodes: Vec<Arc<NodeInfo>>,
 }
 
+/// One side.
 struct Read {
-    window: Window,
+    whole: Plan,
+    query: PointsQuery,
     coverage: Coverage,
     points: BTreeMap<Series, Measured>,
+    /// Those that have calls.
     nodes: BTreeSet<String>,
 }
 
@@ -42,18 +48,23 @@ pub fn diff(
     query: &DiffQuery,
 ) -> Result<DiffReport, QueryError> {
     let [before, after] = query.sides.each_ref().map(|side| read(view, context, nodes, side, &query.selection));
-    let (before, after, nothing) = (before?, after?, Measured::default());
-    let all = BTreeSet::from_iter(before.points.keys().chain(after.points.keys()));
+    let (mut before, mut after, nothing) = (before?, after?, Measured::default());
     // Where the same nodes are on both sides, their differences cancel.
-    let (are_other_nodes, comparisons) = (before.nodes.is_disjoint(&after.nodes), all.len() * DiffRow::FIGURES.len());
-    let row = |series: &Series| {
+    if before.nodes.is_disjoint(&after.nodes) {
+        before.read_by_node()?;
+        after.read_by_node()?;
+    }
+    let all = Vec::from_iter(BTreeSet::from_iter(before.points.keys().chain(after.points.keys())));
+    let comparisons = all.len() * DiffRow::FIGURES.len();
+    let row = |(): &mut (), &series: &&Series| {
         let sides = [&before, &after].map(|side| side.points.get(series).unwrap_or(&nothing));
-        let changes = [0, 1, 2, 3].map(|figure| change(sides, figure, are_other_nodes, comparisons));
+        let changes = [0, 1, 2, 3].map(|figure| change(sides, figure, comparisons));
         let changes = changes.into_iter().collect::<Option<Vec<_>>>().and_then(|all| all.try_into().ok());
-        DiffRow { series: series.clone(), calls: sides.map(|side| side.whole.ticks), changes }
+        Ok(vec![DiffRow { series: series.clone(), calls: sides.map(|side| side.whole.ticks), changes }])
     };
-    let rows = all.into_iter().map(row).collect();
-    Ok(DiffReport { sides: [before, after].map(|side| (side.window, side.coverage)), rows })
+    let mut rows = parallel::flat_map(&all, comparisons * MOST_STEPS as usize, || (), row)?;
+    rows.sort_by(|a, b| a.series.cmp(&b.series));
+    Ok(DiffReport { sides: [before, after].map(|side| (side.whole.window, side.coverage)), rows })
 }
 
 fn value(figures: &Figures, figure: usize) -> Option<f64> {
@@ -64,7 +75,7 @@ fn value(figures: &Figures, figure: usize) -> Option<f64> {
     }
 }
 
-fn change(sides: [&Measured; 2], figure: usize, are_other_nodes: bool, comparisons: usize) -> Option<Change> {
+fn change(sides: [&Measured; 2], figure: usize, comparisons: usize) -> Option<Change> {
     let (values, is_time) = ([value(&sides[0].whole, figure)?, value(&sides[1].whole, figure)?], figure < 3);
     let scale = |value: f64| if is_time { value.ln() } else { value };
     let margin_by = |batches: fn(&Measured) -> &[Figures], is_in_time| {
@@ -80,7 +91,7 @@ fn change(sides: [&Measured; 2], figure: usize, are_other_nodes: bool, compariso
         // Batches that all have no error say nothing of rare ones.
         _ => 3.0 / calls[0].min(calls[1]) as f64,
     };
-    let across_nodes = are_other_nodes.then(|| margin_by(|side| &side.by_node, false)).flatten();
+    let across_nodes = margin_by(|side| &side.by_node, false);
     let width =
         margin_by(|side| &side.by_step, true).map(|in_time| in_time.max(across_nodes.unwrap_or(0.0)).max(least));
     let width = width.filter(|_| calls.iter().all(|&calls| calls >= FEWEST_CALLS[usize::from(figure == 2)]));
@@ -102,48 +113,49 @@ fn read(
     if let Some(build) = &side.build {
         narrow_to_build(&mut query, nodes, build, super::of_samples(&whole, &side.scope))?;
     }
-    let mut read = Read {
-        window: whole.window,
-        coverage: coverage::of(view, &whole, context, &query.scope),
-        points: BTreeMap::new(),
-        nodes: BTreeSet::new(),
-    };
-    // A sample of nodes says as well how much they differ, and a row for each point of each might be millions.
-    let mut sample = BTreeSet::new();
-    for merged in merge::rows(&whole.blocks, &None, &query, merge::Wanted::Nodes)? {
-        let names = || merged.nodes.iter().map(|node| &node.name);
-        if names().filter(|name| sample.contains(*name)).take(SAMPLED_NODES).count() < SAMPLED_NODES / 2 {
-            sample.extend(names().step_by(merged.nodes.len().div_ceil(SAMPLED_NODES).max(1)).cloned());
-        }
-        read.nodes.extend(names().cloned());
-        read.points.entry(merged.row.series).or_default().whole = merged.row.figures;
+    let (mut points, mut callers) = (BTreeMap::new(), foldhash::HashMap::default());
+    for merge::Merged { row, nodes, .. } in merge::rows(&whole.blocks, &None, &query, merge::Wanted::Nodes)? {
+        nodes.iter().for_each(|node| _ = callers.entry(Arc::as_ptr(node)).or_insert_with(|| node.name.clone()));
+        points.insert(row.series, Measured { whole: row.figures, nodes, ..Measured::default() });
     }
-    let sample = Vec::from_iter(sample);
-    let of_sample = PointsQuery {
-        scope: Scope { nodes: sample.into(), ..query.scope.clone() },
-        by: GroupBy::Node,
-        ..query.clone()
-    };
-    for merged in merge::rows(&whole.blocks, &None, &of_sample, merge::Wanted::Figures)? {
-        read.points.entry(merged.row.series).or_default().by_node.push(merged.row.figures);
-    }
+    let (mut coverage, nodes) =
+        (coverage::of(view, &whole, context, &query.scope), BTreeSet::from_iter(callers.into_values()));
     let step = step_for(whole.window, MOST_STEPS, &ROUND_STEPS);
     let steps = super::steps(view, whole.window, step);
     for step in &steps {
         for merged in merge::rows(&step.blocks, &None, &query, merge::Wanted::Figures)? {
-            read.points.entry(merged.row.series).or_default().by_step.push(merged.row.figures);
+            points.entry(merged.row.series).or_default().by_step.push(merged.row.figures);
         }
     }
-    read.coverage.notes.extend(
+    coverage.notes.extend(
         (steps.len() < FEWEST_BATCHES)
             .then(|| format!("too little to compare: history has this period in fewer than {FEWEST_BATCHES} steps")),
     );
     let is_a_set = side.build.is_some() || !side.scope.labels.is_empty();
-    read.coverage.notes.extend(
-        (is_a_set && read.nodes.len() < FEWEST_BATCHES)
+    coverage.notes.extend(
+        (is_a_set && nodes.len() < FEWEST_BATCHES)
             .then(|| format!("with fewer than {FEWEST_BATCHES} nodes, the intervals leave out how much nodes differ")),
     );
-    Ok(read)
+    Ok(Read { whole, query, coverage, points, nodes })
+}
+
+impl Read {
+    /// A sample of nodes says as well how much they differ, and a row for each point of each might be millions.
+    fn read_by_node(&mut self) -> Result<(), QueryError> {
+        let mut sample = foldhash::HashSet::default();
+        for Measured { nodes, .. } in self.points.values() {
+            let names = nodes.iter().map(|node| &node.name);
+            if names.clone().filter(|name| sample.contains(name)).nth(SAMPLED_NODES / 2 - 1).is_none() {
+                sample.extend(names.step_by(nodes.len().div_ceil(SAMPLED_NODES).max(1)));
+            }
+        }
+        let scope = Scope { nodes: Vec::from_iter(sample.into_iter().cloned()).into(), ..self.query.scope.clone() };
+        let query = PointsQuery { scope, by: GroupBy::Node, ..self.query.clone() };
+        for merged in merge::rows(&self.whole.blocks, &None, &query, merge::Wanted::Figures)? {
+            self.points.entry(merged.row.series).or_default().by_node.push(merged.row.figures);
+        }
+        Ok(())
+    }
 }
 
 /// To the programs that have the build, on the nodes that ran no other build of them in the window.

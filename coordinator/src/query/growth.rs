@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use ubdiag_analysis::growth::{self, Growth, Level, SHORTEST_SECONDS};
+use ubdiag_analysis::growth::{self, Growth, Level};
 use ubdiag_protocol::report::{GrowingHolder, GrowthQuery, GrowthReport, GrowthRow, GrowthVerdict, ProcessName};
 use ubdiag_protocol::vitals::HolderName;
 
@@ -43,44 +43,15 @@ pub fn growth(
     let mut programs = BTreeMap::<&str, Vec<Judged>>::new();
     for (name, node) in nodes.iter().filter(|(name, _)| labels.contains_key(name.as_str())) {
         for track in node.tracks.iter().filter(|track| query.programs.matches(&track.program)) {
-            let samples = track.within(window);
-            let levels = Vec::from_iter(samples.iter().map(|sample| (sample.second, sample.levels.private_bytes)));
-            if growth::span(&levels) >= SHORTEST_SECONDS {
+            if let Some(judged) = judge(name, track, track.within(window)) {
                 report.judged += u32::from(is_asked(name));
-                let own = growth::find(&levels);
-                // Memory that is not touched, or is not the process's own, shows only under its key.
-                let of_keys = || {
-                    holders(track, samples, true)
-                        .filter_map(|(_, levels)| growth::find(&levels))
-                        .max_by(|a, b| a.bytes_per_second.total_cmp(&b.bytes_per_second))
-                };
-                programs.entry(&track.program).or_default().push(Judged {
-                    node: name,
-                    track,
-                    samples,
-                    growth: own.or_else(of_keys),
-                    is_of_key_only: own.is_none(),
-                });
+                programs.entry(&track.program).or_default().push(judged);
             } else {
-                report.too_young += u32::from(is_asked(name) && !samples.is_empty());
+                report.too_young += u32::from(is_asked(name) && track.life_in(window).is_some());
             }
         }
     }
-    for peers in programs.values() {
-        let rate = |judged: &Judged| judged.growth.map_or(0.0, |growth| growth.bytes_per_second);
-        let mut by_rate = Vec::from_iter(peers);
-        by_rate.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
-        let mut places_of = HashMap::<_, Vec<usize>>::new();
-        by_rate.iter().enumerate().for_each(|(place, judged)| places_of.entry(judged.node).or_default().push(place));
-        for own in peers.iter().filter(|own| is_asked(own.node)) {
-            let (skipped, others) = (&places_of[own.node], by_rate.len() - places_of[own.node].len());
-            let middle = skipped
-                .iter()
-                .fold(others.saturating_sub(1) / 2, |middle, &place| middle + usize::from(place <= middle));
-            let median = by_rate.get(middle).map(|other| rate(other));
-            report.rows.extend(own.growth.map(|growth| row(own, growth, others, median)));
-        }
-    }
+    report.rows = programs.values().flat_map(|peers| rows(peers, is_asked)).collect();
     report.rows.sort_by(|a, b| a.verdict.cmp(&b.verdict).then(b.bytes_per_second.total_cmp(&a.bytes_per_second)));
     let unwatched: u64 =
         nodes.iter().filter(|(name, _)| is_asked(name)).map(|(_, node)| u64::from(node.unwatched)).sum();
@@ -89,6 +60,34 @@ pub fn growth(
         .notes
         .extend((unwatched > 0).then(|| format!("{unwatched} processes are not watched, as there are too many")));
     Ok(report)
+}
+
+fn judge<'a>(node: &'a str, track: &'a Track, samples: &'a [Sample]) -> Option<Judged<'a>> {
+    let levels = Vec::from_iter(samples.iter().map(|sample| (sample.second, sample.levels.private_bytes)));
+    let own = growth::can_judge(&levels).then(|| growth::find(&levels))?;
+    // Memory that is not touched, or is not the process's own, shows only under its key.
+    let of_keys = || {
+        let growing = holders(track, samples, true).filter_map(|(_, levels)| growth::find(&levels));
+        growing.max_by(|a, b| a.bytes_per_second.total_cmp(&b.bytes_per_second))
+    };
+    Some(Judged { node, track, samples, growth: own.or_else(of_keys), is_of_key_only: own.is_none() })
+}
+
+/// Those of one program's processes that grow.
+fn rows(peers: &[Judged], is_asked: impl Fn(&str) -> bool) -> Vec<GrowthRow> {
+    let rate = |judged: &Judged| judged.growth.map_or(0.0, |growth| growth.bytes_per_second);
+    let mut by_rate = Vec::from_iter(peers);
+    by_rate.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
+    let mut places_of = HashMap::<_, Vec<usize>>::new();
+    by_rate.iter().enumerate().for_each(|(place, judged)| places_of.entry(judged.node).or_default().push(place));
+    let beside_other_nodes = |own: &Judged| {
+        let (skipped, others) = (&places_of[own.node], by_rate.len() - places_of[own.node].len());
+        // The others' middle moves up by a place for each of this node's processes at or below it.
+        let middle =
+            skipped.iter().fold(others.saturating_sub(1) / 2, |middle, &place| middle + usize::from(place <= middle));
+        Some(row(own, own.growth?, others, by_rate.get(middle).map(|other| rate(other))))
+    };
+    peers.iter().filter(|own| is_asked(own.node)).filter_map(beside_other_nodes).collect()
 }
 
 /// The levels of each key, or of each site, of those that the process has now.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ubdiag_protocol::report::{Group, GroupBy, PointQuery, PointRow, PointsQuery, Series, Spread};
 use ubdiag_protocol::summary::Stats;
 
+use super::parallel::Summing;
 use super::peers::PeerNames;
 use super::{QueryError, find_point, parallel, push};
 use crate::history::{Block, NodeInfo, ReadError, Sections};
@@ -55,24 +56,43 @@ pub fn rows(
         Some(_) if series.peer.is_empty() => None,
         Some(peers) => Some(Series { peer: peers.resolve(&series.peer), ..series }),
     })?);
-    let (work, row_count) = (
-        by_series.iter().flat_map(|(_, parts)| parts).map(|(route, _)| route.members.len()).sum(),
-        AtomicUsize::new(0),
-    );
-    parallel::flat_map(
-        &by_series,
-        work,
-        || Merger::new(&routes, wanted),
-        |merger, (series, parts)| {
-            parts.iter().try_for_each(|(route, sections)| merger.add(route, sections))?;
-            let merged = merger.finish(series, query);
-            if row_count.fetch_add(merged.len(), Relaxed) + merged.len() > MOST_ROWS {
-                let advice = "narrow it with --filter, --program or --node";
-                return Err(QueryError::Refused(format!("the report would have more than {MOST_ROWS} rows; {advice}")));
-            }
-            Ok(merged)
-        },
-    )
+    let row_count = AtomicUsize::new(0);
+    let new = || Limited { merger: Merger::new(&routes, wanted), query, row_count: &row_count };
+    parallel::sum_up(&by_series, |(route, _): &(&Route, _)| route.members.len(), new)
+}
+
+/// A merger that gives up once a report is too large.
+struct Limited<'a> {
+    merger: Merger<'a>,
+    query: &'a PointsQuery,
+    row_count: &'a AtomicUsize,
+}
+
+impl<'a> Summing<'a> for Limited<'a> {
+    type Point = Series;
+    type Part = (&'a Route<'a>, Sections);
+    type Out = Merged;
+
+    fn add(&mut self, _: &Series, (route, sections): &Self::Part) -> Result<(), QueryError> {
+        Ok(self.merger.add(route, sections)?)
+    }
+
+    fn absorb(&mut self, Self { merger: other, .. }: Self) {
+        self.merger.groups.iter_mut().zip(&other.groups).for_each(|(own, other)| own.merge(other));
+        for &member in &other.members.touched {
+            let MemberSums { total_ns, timed, .. } = other.members.sums[member as usize];
+            self.merger.members.add(member, timed, total_ns);
+        }
+    }
+
+    fn finish(&mut self, series: &Series) -> Result<Vec<Merged>, QueryError> {
+        let merged = self.merger.finish(series, self.query);
+        if self.row_count.fetch_add(merged.len(), Relaxed) + merged.len() > MOST_ROWS {
+            let advice = "narrow it with --filter, --program or --node";
+            return Err(QueryError::Refused(format!("the report would have more than {MOST_ROWS} rows; {advice}")));
+        }
+        Ok(merged)
+    }
 }
 
 /// The point that `query` names, and all its calls.
@@ -182,10 +202,14 @@ struct Merger<'a> {
     routes: &'a Routes<'a>,
     wanted: Wanted,
     groups: Vec<Stats>,
-    members: Vec<MemberSums>,
+    members: Members,
+    buffers: [Vec<u8>; 2],
+}
+
+struct Members {
+    sums: Vec<MemberSums>,
     /// Those that have calls.
     touched: Vec<u32>,
-    buffers: [Vec<u8>; 2],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -195,11 +219,27 @@ struct MemberSums {
     has_calls: bool,
 }
 
+impl Members {
+    #[inline]
+    fn add(&mut self, member: u32, timed: u64, total_ns: u128) {
+        let Some(sums) = self.sums.get_mut(member as usize) else { return };
+        (sums.timed, sums.total_ns) = (sums.timed.wrapping_add(timed), sums.total_ns.wrapping_add(total_ns));
+        if !std::mem::replace(&mut sums.has_calls, true) {
+            self.touched.push(member);
+        }
+    }
+}
+
 impl<'a> Merger<'a> {
     fn new(routes: &'a Routes<'a>, wanted: Wanted) -> Self {
-        let (groups, members) =
-            (vec![Stats::default(); routes.groups.len()], vec![MemberSums::default(); routes.members.len()]);
-        Self { routes, wanted, groups, members, touched: Vec::new(), buffers: Default::default() }
+        let members = Members { sums: vec![MemberSums::default(); routes.members.len()], touched: Vec::new() };
+        Self {
+            routes,
+            wanted,
+            groups: vec![Stats::default(); routes.groups.len()],
+            members,
+            buffers: Default::default(),
+        }
     }
 
     fn add(&mut self, route: &Route, sections: &Sections) -> Result<(), ReadError> {
@@ -213,16 +253,12 @@ impl<'a> Merger<'a> {
         let columns = block.columns(sections, column_buffer)?;
         let [sources, timed, total_low, total_high] = columns.columns;
         for row in (0..columns.rows).filter(|_| self.wanted.has_spread()) {
-            if let Some(&member) = route.members.get(sources.get(row) as usize)
-                && let Some(sums) = self.members.get_mut(member as usize)
-            {
-                sums.total_ns =
-                    sums.total_ns.wrapping_add(u128::from(total_high.get(row)) << 64 | u128::from(total_low.get(row)));
-                sums.timed = sums.timed.wrapping_add(timed.get(row));
-                if !std::mem::replace(&mut sums.has_calls, true) {
-                    self.touched.push(member);
-                }
-            }
+            let member = route.members.get(sources.get(row) as usize).copied().unwrap_or(LEFT_OUT);
+            self.members.add(
+                member,
+                timed.get(row),
+                u128::from(total_high.get(row)) << 64 | u128::from(total_low.get(row)),
+            );
         }
         if route.whole != Destination::Mixed {
             return Ok(());
@@ -245,9 +281,9 @@ impl<'a> Merger<'a> {
 
     fn finish(&mut self, series: &Series, query: &PointsQuery) -> Vec<Merged> {
         let mut nodes_of = foldhash::HashMap::<u32, Vec<(&Arc<NodeInfo>, Option<u64>)>>::default();
-        for member in self.touched.drain(..) {
+        for member in self.members.touched.drain(..) {
             let (group, node) = self.routes.members[member as usize];
-            let MemberSums { total_ns, timed, .. } = std::mem::take(&mut self.members[member as usize]);
+            let MemberSums { total_ns, timed, .. } = std::mem::take(&mut self.members.sums[member as usize]);
             nodes_of
                 .entry(group)
                 .or_default()

@@ -9,6 +9,7 @@ mod grid;
 mod growth;
 mod heat_map;
 mod history;
+mod judge;
 mod merge;
 mod outliers;
 mod parallel;

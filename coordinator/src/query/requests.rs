@@ -93,10 +93,14 @@ impl<'a> Spans<'a> {
             weights(&Vec::from_iter(requests.iter().map(|(trace, place)| trace.stages[*place].duration_ns)), all_calls);
         let (mut by_origin, mut by_callee, mut total_ns) =
             (foldhash::HashMap::default(), HashMap::<u32, u128>::new(), 0);
+        let (mut last, mut spans, mut parents) = (std::ptr::null(), Vec::new(), Vec::new());
         for (&(trace, root), &weight) in requests.iter().zip(&weights) {
-            let spans = self.of(trace);
+            // The calls of a point in a loop are of one trace, and follow each other.
+            if !std::ptr::eq(std::mem::replace(&mut last, trace), trace) {
+                spans = self.of(trace);
+                parents = self.nesting.parents(&spans);
+            }
             total_ns += weight * u128::from(spans[root].duration_ns);
-            let parents = self.nesting.parents(&spans);
             // A stage with none within it, or a call to a peer that records nothing, is all that there is to know.
             let is_root_a_cause = spans[root].peer.is_some() || !parents.contains(&Some(root));
             for (place, Share { ns, is_waiting_for }) in
@@ -247,32 +251,7 @@ pub fn tail(
     let (whole, examples) = examples(&mut slow);
 
     let mut coverage = coverage::of(view, &plan, context, &query.scope.on_all_nodes());
-    let in_window = || since(rounds, plan.window).filter(|round| round.second <= plan.window.to + 1);
-    let [missed, overwritten] = [|round: &Round| round.missed, |round: &Round| round.overwritten]
-        .map(|of| in_window().fold(0_u64, |sum, round| sum.saturating_add(of(round))));
-    let no_ids = "no call of this point was captured with a request id; without ids, 'ubdiag cluster correlate' finds the stages that move with it";
-    let notes = [
-        (
-            held_since > plan.window.from + SLACK_SECONDS,
-            format!(
-                "no requests are held from the first {} s of the window: they have expired, or the coordinator has restarted",
-                held_since.min(plan.window.to).saturating_sub(plan.window.from)
-            ),
-        ),
-        (slow.is_empty() && ordinary.is_empty() && held_since < plan.window.to, no_ids.into()),
-        (
-            slow.is_empty() && !ordinary.is_empty(),
-            "none of its slow calls was captured; try a lower --percentile".into(),
-        ),
-        (
-            missed > 0,
-            format!(
-                "{missed} slow or failed requests, of all points, were over the budget for capture; the slowest were kept"
-            ),
-        ),
-        (overwritten > 0, format!("{overwritten} stages were overwritten before an agent came for them")),
-    ];
-    coverage.notes.extend(notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note));
+    coverage.notes.extend(gaps(rounds, held_since, plan.window, [slow.is_empty(), ordinary.is_empty()]));
     let [requests, partial_requests, ordinary_requests] =
         [slow.len(), slow.len() - whole, ordinary.len()].map(|count| count as u64);
     Ok(TailReport {
@@ -288,6 +267,38 @@ pub fn tail(
         rows,
         examples,
     })
+}
+
+/// Why requests are missing.
+fn gaps(
+    rounds: &[Arc<Round>],
+    held_since: u64,
+    window: Window,
+    [lacks_slow, lacks_ordinary]: [bool; 2],
+) -> Vec<String> {
+    let in_window = || since(rounds, window).filter(|round| round.second <= window.to + 1);
+    let [missed, overwritten] = [|round: &Round| round.missed, |round: &Round| round.overwritten]
+        .map(|of| in_window().fold(0_u64, |sum, round| sum.saturating_add(of(round))));
+    let no_ids = "no call of this point was captured with a request id; without ids, 'ubdiag cluster correlate' finds the stages that move with it";
+    let notes = [
+        (
+            held_since > window.from + SLACK_SECONDS,
+            format!(
+                "no requests are held from the first {} s of the window: they have expired, or the coordinator has restarted",
+                held_since.min(window.to).saturating_sub(window.from)
+            ),
+        ),
+        (lacks_slow && lacks_ordinary && held_since < window.to, no_ids.into()),
+        (lacks_slow && !lacks_ordinary, "none of its slow calls was captured; try a lower --percentile".into()),
+        (
+            missed > 0,
+            format!(
+                "{missed} slow or failed requests, of all points, were over the budget for capture; the slowest were kept"
+            ),
+        ),
+        (overwritten > 0, format!("{overwritten} stages were overwritten before an agent came for them")),
+    ];
+    notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note).collect()
 }
 
 /// One for each time that `id` was captured, oldest first.

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use ubdiag_analysis::outliers::median;
+use ubdiag_analysis::median;
 use ubdiag_protocol::report::{
     Cause, Counters, DiagnosisQuery, Fault, Finding, Globs, Group, GroupBy, GrowthQuery, GrowthRow, GrowthVerdict,
-    Level, Load, Outlier, Place, PointQuery, PointRow, PointsQuery, Related, Scope, Selection, Series, TailRow,
-    WhyReport, Window,
+    Load, Outlier, Place, PointQuery, PointRow, PointsQuery, Related, Scope, Selection, Series, TailRow, WhyReport,
+    Window,
 };
 
 use super::outliers::{Survey, is_asked, survey};
@@ -352,7 +352,7 @@ fn load(counters: &Counters) -> Load {
         runnable: share(software.runnable_ns),
         throttled: share(software.throttled_ns),
         faults_per_second: share(software.page_faults).map(|rate| rate * 1e9),
-        ipc: counters.level(Level::Cpu).ok().and_then(|cpu| cpu.ipc()).map(|ipc| ipc as f32),
+        ipc: counters.ipc().map(|ipc| ipc as f32),
         round_trip_ns: None,
     }
 }
@@ -365,12 +365,11 @@ impl<'a> Loads<'a> {
             live.filter_map(|member| Some((&*member.node.name, member.round_trip?.as_nanos() as f32))),
         );
         let mut sums = BTreeMap::<_, Counters>::new();
-        for (node, track) in nodes.iter().flat_map(|(name, node)| node.tracks.iter().map(move |track| (name, track))) {
-            if let Some(counters) = track.counters(recent) {
-                sums.entry((&*track.program, &**node))
-                    .and_modify(|sum| *sum = sum.beside(&counters))
-                    .or_insert(counters);
-            }
+        let tracks = nodes
+            .iter()
+            .flat_map(|(name, node)| node.tracks.iter().map(|track| ((&*track.program, name.as_str()), track)));
+        for (&key, counters) in super::counters::aligned(&Vec::from_iter(tracks), |key| key, recent) {
+            sums.entry(key).and_modify(|sum| *sum = sum.beside(&counters)).or_insert(counters);
         }
         let mut loads = BTreeMap::<_, BTreeMap<_, _>>::new();
         for ((program, node), sum) in sums {

@@ -6,8 +6,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ubdiag_protocol::codec::{self, Limit};
 use ubdiag_protocol::link::{self, Connection, FrameReader, LinkError, Refusal};
-use ubdiag_protocol::message::{Downstream, Upstream};
-use ubdiag_protocol::trust::{self, Leaf, Role};
+use ubdiag_protocol::message::{Downstream, Hello, Upstream};
+use ubdiag_protocol::report::check_labels;
+use ubdiag_protocol::trust::{Leaf, Role};
 
 use super::{Closing, Coordinator, Greeting};
 use crate::control::Caller;
@@ -63,10 +64,10 @@ impl Coordinator {
             );
             return Err(Closing(Refusal::Denied, message));
         }
-        trust::check_labels(&node.labels).map_err(violation)?;
+        check_labels(&node.labels).map_err(violation)?;
         let history = &*self.history()?.0;
         aliases.retain(|alias| alias.len() <= 255);
-        aliases.truncate(trust::MOST_ALIASES);
+        aliases.truncate(Hello::MOST_ALIASES);
         let (node, quota) = self.nodes.connect(node, version.chars().take(64).collect(), aliases.into(), connection);
         let _connected = Connected(self, &caller.name, connection);
         let intake = |timeliness| Intake::new(self, history, &node, &quota, timeliness);

@@ -279,7 +279,7 @@ impl Coordinator {
                     }
                     Ok(Request::Peer(bytes)) => coordinator.answer_peer(&bytes, &copy).await,
                     // A report that nobody waits for any more gives up its place in the queue.
-                    Ok(request) if request.is_allowed_for(Role::Viewer) => tokio::select! {
+                    Ok(request) if request.is_cancellable() => tokio::select! {
                         answer = coordinator.answer(request, &caller, &connection) => answer,
                         _ = connection.closed() => return,
                     },
