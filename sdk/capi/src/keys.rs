@@ -8,7 +8,7 @@ use ubdiag::layout::segment::MAX_POINTS;
 use ubdiag::layout::text::Name;
 use ubdiag::raw;
 
-use crate::ubdiag_point;
+use crate::text;
 
 /// For code that is handed a key and has no table of its own: by key, the id in the last table declared before the
 /// process attached. Ids, unlike tables, survive `dlclose`.
@@ -40,12 +40,15 @@ pub struct KeyTable {
 pub unsafe extern "C" fn ubdiag_declare(table: &KeyTable) {
     (table.name_program)();
     let is_attached = raw::status().gate != 0;
-    for (key, default) in DEFAULT_POINTS.iter().enumerate().take(table.count as usize).skip(1) {
-        if !is_attached || default.load(Relaxed) == 0 {
-            // SAFETY: the caller's promise, and `key` is below `count`.
-            default.store(unsafe { register(table, key) }, Relaxed);
+    raw::register_all(|register| {
+        for (key, default) in DEFAULT_POINTS.iter().enumerate().take(table.count as usize).skip(1) {
+            if !is_attached || default.load(Relaxed) == 0 {
+                // SAFETY: the caller's promise, and `key` is below `count`.
+                let [module, point] = unsafe { names(table, key) };
+                default.store(register(module, point), Relaxed);
+            }
         }
-    }
+    });
 }
 
 /// The id of the point that `key` stands for in `table`, or if that is null, in the default table. A key without a
@@ -63,7 +66,8 @@ pub unsafe extern "C" fn ubdiag_resolve(table: Option<&KeyTable>, key: u32) -> u
             }
             // SAFETY: the caller's promise, and `key` is below `count`. All accesses to `points` are atomic.
             unsafe {
-                let point = register(table, key as usize);
+                let [module, point] = names(table, key as usize);
+                let point = raw::register(module, point);
                 AtomicU16::from_ptr(table.points.add(key as usize)).store(point, Relaxed);
                 point
             }
@@ -90,10 +94,10 @@ fn unnamed(key: u32) -> u16 {
 
 /// # Safety
 /// As for `ubdiag_declare`, and `key` is below `count`.
-unsafe fn register(table: &KeyTable, key: usize) -> u16 {
+unsafe fn names(table: &KeyTable, key: usize) -> [&[u8]; 2] {
     // SAFETY: the caller's promise.
     unsafe {
         let name = &*table.names.add(key);
-        ubdiag_point(name.module, name.point)
+        [text(name.module), text(name.point)]
     }
 }

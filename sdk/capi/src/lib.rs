@@ -101,7 +101,7 @@ pub unsafe extern "C" fn ubdiag_set_program(name: *const c_char) {
 }
 
 /// Selects the region, ahead of `UBDIAG_SHM_PATH`, or with null leaves it to that. False if `name` is not `NAME`,
-/// `/NAME` or `/dev/shm/NAME`. It has no effect once the process is attached.
+/// `/NAME` or `/dev/shm/NAME`, of up to 160 bytes. It has no effect once the process is attached.
 ///
 /// # Safety
 /// `name` is null or a string.

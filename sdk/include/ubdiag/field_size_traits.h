@@ -53,7 +53,8 @@ struct HeapSizeTraits<std::vector<T, Allocator>> {
 template <class CharT, class... Rest>
 struct HeapSizeTraits<std::basic_string<CharT, Rest...>> {
     static uint64_t Get(const std::basic_string<CharT, Rest...>& text) noexcept {
-        return text.capacity() > 15 ? (text.capacity() + 1) * sizeof(CharT) : 0;
+        const auto offset = reinterpret_cast<uintptr_t>(text.data()) - reinterpret_cast<uintptr_t>(&text);
+        return offset >= sizeof(text) && text.capacity() > 0 ? (text.capacity() + 1) * sizeof(CharT) : 0;
     }
 };
 

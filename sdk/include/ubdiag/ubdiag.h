@@ -118,7 +118,7 @@ UBDIAG_API uint64_t ubdiag_request_from_traceparent(const char *header, size_t l
 UBDIAG_API void ubdiag_set_program(const char *name);
 
 // Selects the region, ahead of `UBDIAG_SHM_PATH`, or with null leaves it to that. False if `name` is not `NAME`,
-// `/NAME` or `/dev/shm/NAME`. It has no effect once the process is attached.
+// `/NAME` or `/dev/shm/NAME`, of up to 160 bytes. It has no effect once the process is attached.
 //
 // # Safety
 // `name` is null or a string.

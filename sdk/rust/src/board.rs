@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::layout::board::{Head, Header, Kind, MAGIC, MOST_BYTES, Subject, UNIT};
+use crate::layout::region::Region;
 use crate::layout::text::Name;
 use crate::layout::{Shared, Word};
 use crate::sys::arena::Arena;
 use crate::sys::memory::MappedBox;
-use crate::sys::os;
 
 pub struct Board {
     pub arena: Arena,
@@ -18,15 +18,20 @@ pub struct Board {
 }
 
 impl Board {
-    pub fn new(subject: Subject) -> Option<Self> {
+    pub fn new(subject: Subject, region: Option<Region>) -> Option<Self> {
         let mut arena = Arena::private(MOST_BYTES).ok()?;
         let header: &Header = Word::view(arena.allocate(size_of::<Header>())?.1)?;
         header.magic.set(MAGIC);
-        Name::new(os::region_from_environment().unwrap_or_default().name().as_bytes()).store(&header.region);
         let mut board =
             Self { arena, header, is_own: MappedBox::<AtomicBool>::zeroed().ok()?.wiped_on_fork().leak(), subject };
+        board.set_region(region);
         board.publish();
         Some(board)
+    }
+
+    /// It says which agent watches the board.
+    pub fn set_region(&self, region: Option<Region>) {
+        Name::new(region.unwrap_or_default().name().as_bytes()).store(&self.header.region);
     }
 
     /// Gives a new process, or a forked child, a file of its own.

@@ -36,11 +36,18 @@ pub use point::{Guard, Peer, Point};
 pub mod raw {
     pub use crate::mempoint::{count, fields};
     pub use crate::recorder::process::{
-        Status, attach, detach, is_program_named, is_recording, name_program, register, register_peer, select_region,
+        Status, attach, detach, is_program_named, is_recording, name_program, register, register_all, register_peer,
         status, switch_off,
     };
     pub use crate::span::Span;
     pub use crate::sys::clock::{counter, monotonic_ns};
+
+    /// `None` leaves the choice to the environment. Has no effect while attached.
+    pub fn select_region(region: Option<crate::layout::region::Region>) {
+        if crate::recorder::process::select_region(region) {
+            count::follow_region();
+        }
+    }
 }
 
 const ENABLED: bool = !cfg!(feature = "disabled");

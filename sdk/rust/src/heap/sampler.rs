@@ -127,7 +127,7 @@ impl Sampler {
         let sample_bytes = os::number_from_environment(c"UBDIAG_HEAP_SAMPLE_BYTES").filter(|&bytes| bytes > 0);
         let sample_bytes = sample_bytes.unwrap_or(DEFAULT_SAMPLE_BYTES);
         let nodes = Nodes { arena: Arena::private(live::MOST_NODE_BYTES).ok()?, spare: &[] };
-        let (stack, mut board) = (MappedBox::zeroed().ok()?, Board::new(Subject::Heap)?);
+        let (stack, mut board) = (MappedBox::zeroed().ok()?, Board::new(Subject::Heap, os::region_from_environment())?);
         let (_, sampler) =
             board.append(Kind::Sampler, 0, 0, |sampler: &board::Sampler, _| sampler.sample_bytes.set(sample_bytes))?;
         let other = append_site(&mut board, &[], 0)?;

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use super::lanes::follow_region;
 pub use super::lanes::register;
 use super::lanes::{Slot, with_slot};
 use crate::layout::board::{EXACT_OBJECTS, SLACK_BYTES};

@@ -6,13 +6,15 @@
 
 use std::cell::Cell as Mutable;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::{AtomicBool, compiler_fence};
 
 use bytemuck::Zeroable;
 
 use crate::board::Board;
 use crate::layout::board::{Cell, Fields, Key, Kind, MOST_KEYS, Subject};
+use crate::layout::region::Region;
 use crate::layout::text::Name;
+use crate::recorder;
 use crate::sys::arena::Replica;
 use crate::sys::lock::Lock;
 use crate::sys::memory::MappedBox;
@@ -53,14 +55,34 @@ struct Tables {
 
 static COUNTS: Lock<Option<Counts>> = Lock::new(None);
 
-/// The id of the key with these names, or 0 if the process has no memory to count in.
+/// The id of all keys in a process that has no memory to count in. Callers keep it, where they would ask again after a 0.
+const NO_BOARD: u32 = u32::MAX;
+/// That of a key for which the board has no room. Its objects count as dropped.
+const NO_ROOM: u32 = MOST_KEYS as u32;
+
+/// The id of the key with these names. It is never 0.
 pub fn register(category: &[u8], name: &[u8]) -> u32 {
+    // There is no second try, since a board that came later would lack the keys before it without a word.
+    static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+    let region = recorder::process::region();
     COUNTS.with(|counts| {
-        if counts.is_none() {
-            *counts = Counts::new();
+        if counts.is_none() && !HAS_FAILED.load(Relaxed) {
+            *counts = Counts::new(region);
+            HAS_FAILED.store(counts.is_none(), Relaxed);
         }
     });
-    with_counts(|counts| counts.register([category, name].map(Name::new))).unwrap_or(0)
+    with_counts(|counts| counts.register([category, name].map(Name::new)).or(Some(NO_ROOM))).unwrap_or(NO_BOARD)
+}
+
+/// For a program that chooses its region after its first object.
+pub fn follow_region() {
+    let region = recorder::process::region();
+    COUNTS.with(|counts| {
+        counts
+            .iter()
+            .filter(|counts| counts.board.is_own.load(Relaxed))
+            .for_each(|counts| counts.board.set_region(region))
+    });
 }
 
 fn with_counts<R>(work: impl FnOnce(&mut Counts) -> Option<R>) -> Option<R> {
@@ -108,7 +130,7 @@ pub fn with_slot(key: u32, size: u64, old_size: u64, count: impl Fn(Slot, u64, u
 #[cold]
 #[inline(never)]
 fn count_slowly(key: u32, size: u64, old_size: u64, count: impl Fn(Slot, u64, u64)) {
-    if key == 0 {
+    if matches!(key, 0 | NO_BOARD) {
         return;
     }
     with_counts(|counts| {
@@ -129,8 +151,8 @@ impl Lane {
 }
 
 impl Counts {
-    fn new() -> Option<Self> {
-        let (tables, board) = (MappedBox::zeroed().ok()?, Board::new(Subject::MemPoint)?);
+    fn new(region: Option<Region>) -> Option<Self> {
+        let (tables, board) = (MappedBox::zeroed().ok()?, Board::new(Subject::MemPoint, region)?);
         Some(Self { board, tables, last_key: 0, lanes: 1, lanes_before_sweep: 0, before_fork: None, forks: 0 })
     }
 

@@ -37,6 +37,8 @@ pub(super) struct Process {
     registry: Registry,
     /// `None` leaves the choice to the environment.
     region: Option<Region>,
+    /// What the environment said. Reading it each second would race with the program's own `setenv`.
+    environment: Option<Option<Region>>,
     is_switched_off: bool,
     program: Name,
     /// Chosen once, since calls in progress hold readings of it.
@@ -92,6 +94,11 @@ pub fn register(module: &[u8], point: &[u8]) -> u16 {
     PROCESS.with(|process| process.registry.register(Name::new(module), Name::new(point)))
 }
 
+/// Lends [`register`] to `work`, under one lock. Each locking takes two system calls.
+pub fn register_all(work: impl FnOnce(&mut dyn FnMut(&[u8], &[u8]) -> u16)) {
+    PROCESS.with(|process| work(&mut |module, point| process.registry.register(Name::new(module), Name::new(point))));
+}
+
 /// The id of the peer with this name.
 pub fn register_peer(name: &[u8]) -> u16 {
     PROCESS.with(|process| process.registry.register_peer(Name::new(name)))
@@ -122,13 +129,20 @@ pub fn is_program_named() -> bool {
     PROCESS.with(|process| !process.program.is_empty())
 }
 
-/// `None` leaves the choice to the environment. Has no effect while attached.
-pub fn select_region(region: Option<Region>) {
+/// Returns whether the choice has changed.
+pub fn select_region(region: Option<Region>) -> bool {
     PROCESS.with(|process| {
-        if process.current.is_none() && std::mem::replace(&mut process.region, region) != region {
+        let has_changed = process.current.is_none() && std::mem::replace(&mut process.region, region) != region;
+        if has_changed {
             ATTACH_TRIED_AT.store(0, Relaxed);
         }
-    });
+        has_changed
+    })
+}
+
+/// `None` if the environment names none that is valid.
+pub fn region() -> Option<Region> {
+    PROCESS.with(|process| process.region.or_else(|| process.environment.unwrap_or_else(os::region_from_environment)))
 }
 
 /// No section is recorded from now on, whichever collector runs.
@@ -142,7 +156,10 @@ pub fn switch_off() {
 /// Looks for a collector now, unless attached. Programs call this freely, so it looks at most once a millisecond.
 pub fn attach() {
     if GATE.load(Relaxed) == 0 && clock::monotonic_ns().wrapping_sub(ATTACH_TRIED_AT.load(Relaxed)) > 1_000_000 {
-        PROCESS.with(Process::check);
+        PROCESS.with(|process| {
+            process.environment.take_if(|_| process.current.is_none());
+            process.check();
+        });
         ATTACH_TRIED_AT.store(clock::monotonic_ns(), Relaxed);
     }
 }
@@ -153,6 +170,7 @@ pub fn detach() {
         process.retire();
         thread::let_go(process);
         process.unmap_unused();
+        process.environment = None;
         CHECKED_IN_SECOND.store(NEVER, Relaxed);
         ATTACH_TRIED_AT.store(0, Relaxed);
     });
@@ -180,6 +198,7 @@ impl Process {
         Self {
             registry: Registry::new(),
             region: None,
+            environment: None,
             is_switched_off: false,
             program: Name::EMPTY,
             scale: None,
@@ -245,7 +264,8 @@ impl Process {
             // First, so that other threads go on recording, and so that a tool's request for another check stands.
             current.segment.header().checked_at.0.swap(clock::now(), SeqCst);
         }
-        let region = self.region.or_else(os::region_from_environment).filter(|_| !self.is_switched_off);
+        let of_environment = || *self.environment.get_or_insert_with(os::region_from_environment);
+        let region = self.region.or_else(of_environment).filter(|_| !self.is_switched_off);
         match region.map(|region| (region, Settings::read(&region, uid))) {
             Some((region, Ok(Some(settings)))) => self.obey(settings, &region, uid),
             // Out of descriptors, say. Nothing is known to have changed.
@@ -329,7 +349,7 @@ impl Process {
         if !may_unmap {
             std::mem::forget(inherited);
         }
-        self.beacon = None;
+        (self.beacon, self.environment) = (None, None);
         thread::take_seatless_calls();
         ATTACH_TRIED_AT.store(0, Relaxed);
         GATE.store(0, Relaxed);

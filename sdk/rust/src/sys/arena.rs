@@ -7,7 +7,6 @@ use std::ptr::{NonNull, null_mut};
 use rustix::fs::{FlockOperation, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 
 use crate::layout::board::UNIT;
 use crate::layout::{Shared, Word};
@@ -87,8 +86,7 @@ impl Arena {
     }
 
     fn move_to_file(&mut self, name: &str) -> Result<()> {
-        // Growing a file past the limit would kill the program with SIGXFSZ.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < self.capacity as u64) {
+        if !super::os::may_grow_file_to(self.capacity) {
             return Err(Errno::FBIG);
         }
         let first = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

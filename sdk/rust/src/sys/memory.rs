@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use rustix::fs::FallocateFlags;
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 
 use crate::layout::Shared;
 use crate::layout::segment::{Header, MAX_BYTES, PAGE, UNIT};
@@ -61,9 +60,7 @@ impl Mapping {
     /// Makes the first `pages` of `file`, which must be the mapped one, safe to touch.
     pub fn reserve(&self, file: impl AsFd, pages: u32) -> Result<()> {
         let (from, to) = (self.reserved_pages() as usize * PAGE, pages as usize * PAGE);
-        // Growing a file past the limit would kill the program with SIGXFSZ.
-        let is_allowed = getrlimit(Resource::Fsize).current.is_none_or(|limit| to as u64 <= limit);
-        let size = size_for(to).filter(|_| is_allowed).ok_or(Errno::FBIG)?;
+        let size = size_for(to).filter(|_| super::os::may_grow_file_to(to)).ok_or(Errno::FBIG)?;
         if to > from {
             self.map(&file, size)?;
             rustix::io::retry_on_intr(|| {

@@ -1,5 +1,5 @@
-//! What the SDK needs from the processor and the kernel. All of it is async-signal-safe, leaves `errno` alone unless it says so, and is
-//! no cancellation point.
+//! What the SDK needs from the processor and the kernel. All that runs after load time is async-signal-safe, leaves
+//! `errno` alone unless it says so, and is no cancellation point.
 #![allow(unsafe_code)]
 
 pub mod arena;

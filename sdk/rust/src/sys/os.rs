@@ -21,6 +21,11 @@ pub fn uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
+/// Growing a file past the limit would kill the program with SIGXFSZ.
+pub fn may_grow_file_to(bytes: usize) -> bool {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_none_or(|limit| bytes as u64 <= limit)
+}
+
 /// False if the thread may still run, or if the kernel will not say.
 pub fn has_exited(pid: u32, tid: u32) -> bool {
     // SAFETY: signal 0 is not delivered, and `errno` is this thread's.
