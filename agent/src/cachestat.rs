@@ -77,7 +77,7 @@ impl Observer for Cachestat {
     fn tick(&mut self) {}
 
     fn end(&self) -> Option<String> {
-        self.process.has_gone().then(|| crate::process::EXITED.into())
+        self.process.exit()
     }
 
     fn detach(&mut self) {

@@ -9,8 +9,8 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 use ubdiag_protocol::clock::{ClusterClock, Estimate, SavedClock};
 use ubdiag_protocol::message::Hello;
-use ubdiag_protocol::report::Labels;
-use ubdiag_protocol::trust::{self, Credentials, Role, Token};
+use ubdiag_protocol::report::{Labels, check_labels};
+use ubdiag_protocol::trust::{Credentials, Role, Token};
 use ubdiag_protocol::{RELEASE, files, link};
 
 use crate::capture::Capture;
@@ -42,7 +42,7 @@ pub struct Options {
 
 /// Runs until `stop`, and then sends what it can of the last calls. The rest wait in the spool.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
-    trust::check_labels(&options.labels).map_err(anyhow::Error::msg)?;
+    check_labels(&options.labels).map_err(anyhow::Error::msg)?;
     files::raise_descriptor_limit();
     crate::own_heap::keep_little();
     let _claim = files::claim_directory(&options.data_dir)?;
@@ -79,6 +79,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         sockets: Arc::default(),
         clock: clock.clone(),
         live: subscription,
+        overrun: 0.into(),
         host: Some(Host { credentials_path, backlog: spool.backlog(), responder }),
         credentials: watch::Sender::new(credentials),
     });
@@ -115,7 +116,7 @@ fn aliases() -> Vec<String> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let addresses =
         interfaces.iter().filter(|interface| !interface.is_loopback()).map(|interface| interface.ip().to_string());
-    [host_name()].into_iter().chain(addresses).take(trust::MOST_ALIASES).collect()
+    [host_name()].into_iter().chain(addresses).take(Hello::MOST_ALIASES).collect()
 }
 
 /// The node's credentials, and cluster time if a coordinator had to be asked for them.

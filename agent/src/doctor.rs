@@ -78,15 +78,14 @@ fn recording(region: &Region) -> Outcome {
 }
 
 fn room() -> Outcome {
-    let space = rustix::fs::statvfs(DIRECTORY).map_err(|error| Problem {
+    let room = perfpoint::Room::in_shared_memory().map_err(|error| Problem {
         cause: format!("{DIRECTORY}: {error}"),
         fix: format!("mount -t tmpfs shm {DIRECTORY}"),
     })?;
-    let free = space.f_bavail.saturating_mul(space.f_frsize);
     need(
-        space.f_blocks == 0 || free >= LEAST_ROOM,
-        format!("only {} KiB are free", free >> 10),
-        format!("mount -o remount,size=1G {DIRECTORY}"),
+        room.has(LEAST_ROOM),
+        format!("only {} KiB are free", room.free >> 10),
+        format!("mount -o remount,size={}G {DIRECTORY}", (2 * room.size).div_ceil(1 << 30)),
     )
 }
 
@@ -113,22 +112,25 @@ fn kernel_programs() -> Outcome {
     has_capability(CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN to load eBPF programs")?;
     need(
         false,
-        format!("eBPF programs do not load: {}", error.root_cause().to_string().lines().next().unwrap_or_default()),
+        format!("eBPF programs do not load: {}", crate::probes::verdict(&error)),
         "boot Linux 5.8 or later, with lockdown off",
     )
 }
 
 /// `paranoid` is the highest setting that lets any user do so.
-fn opens(event: Event, with_kernel: bool, paranoid: u8) -> Outcome {
-    let tried = events::pmus().first().map(|pmu| event.on(pmu).builder(with_kernel).build());
-    let Some(Err(error)) = tried else { return Ok(()) };
+fn opens(event: Event, with_kernel: bool, paranoid: i8) -> Outcome {
+    let Err(error) = event.on(&events::pmus()[0]).builder(with_kernel).build() else { return Ok(()) };
+    let setting = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
     match events::explain(&error) {
+        Unavailable::Denied if setting.trim().parse().is_ok_and(|setting: i8| setting <= paranoid) => {
+            need(false, "permission is denied", "allow perf_event_open in this container's seccomp profile")
+        }
         Unavailable::Denied => {
             need(false, "permission is denied", format!("sudo sysctl kernel.perf_event_paranoid={paranoid}"))
         }
         Unavailable::NoPmu => {
             need(false, Unavailable::NoPmu, "have the hypervisor pass it through (QEMU: -cpu host,pmu=on)")
         }
-        other => need(false, other, "allow perf_event_open in this container's seccomp profile"),
+        other => need(false, other, "boot a kernel with CONFIG_PERF_EVENTS, and allow perf_event_open in containers"),
     }
 }

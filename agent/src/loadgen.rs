@@ -1,6 +1,7 @@
 //! Simulated nodes, for sizing. Each has its own identity and connections, and runs the agent's real uplink.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,7 +10,7 @@ use tokio::task::JoinSet;
 use ubdiag_protocol::batch::{Batch, NameSet, NamesId, Part, Row};
 use ubdiag_protocol::clock::{ClusterClock, SECOND_NS};
 use ubdiag_protocol::message::{Hello, Request};
-use ubdiag_protocol::report::Labels;
+use ubdiag_protocol::report::{Labels, check_labels};
 use ubdiag_protocol::summary::Stats;
 use ubdiag_protocol::trust::{Credentials, Role, Token};
 use ubdiag_protocol::{RELEASE, files, link};
@@ -65,7 +66,14 @@ impl Workload {
     }
 }
 
-/// Enrols `count` nodes, runs them until `stop`, and retires them. Returns the calls that they reported.
+#[derive(Clone, Copy, Default)]
+pub struct Outcome {
+    pub calls: u64,
+    /// Batches that a coordinator was too slow for, counted once for each coordinator.
+    pub lost_batches: u64,
+}
+
+/// Enrols `count` nodes, runs them until `stop`, and retires them.
 ///
 /// `stop` is first polled when all have enrolled; `interrupt` ends the run at any time.
 pub async fn run(
@@ -74,7 +82,7 @@ pub async fn run(
     labels: Labels,
     stop: impl Future<Output = ()>,
     interrupt: impl Future<Output = ()>,
-) -> Result<u64> {
+) -> Result<Outcome> {
     ensure!(
         token.role == Role::Agent,
         "this token is for the role {}; loadgen needs one made with --role agent",
@@ -92,6 +100,7 @@ pub async fn run(
         let mut labels = labels.clone();
         labels.entry("zone".into()).or_insert_with(|| ["a", "b"][number % 2].into());
         labels.entry("rack".into()).or_insert_with(|| format!("r{}", number / 40));
+        check_labels(&labels).map_err(anyhow::Error::msg)?;
         let name = format!("load-{run:04x}-{number:04}");
         let node = Simulated {
             token: token.clone(),
@@ -108,16 +117,19 @@ pub async fn run(
         tracing::info!("{count} nodes have enrolled");
         stop.await;
     };
-    let mut calls = tokio::select! {
-        () = whole_run => Ok(0),
-        () = interrupt => Ok(0),
+    let mut sum = tokio::select! {
+        () = whole_run => Ok(Outcome::default()),
+        () = interrupt => Ok(Outcome::default()),
         Some(failed) = nodes.join_next() => failed?,
     };
     running.send_replace(false);
     while let Some(ended) = nodes.join_next().await {
-        calls = calls.and_then(|calls| Ok(calls + ended??));
+        sum = sum.and_then(|sum| {
+            let own = ended??;
+            Ok(Outcome { calls: sum.calls + own.calls, lost_batches: sum.lost_batches + own.lost_batches })
+        });
     }
-    calls
+    sum
 }
 
 struct Simulated {
@@ -130,11 +142,11 @@ struct Simulated {
 }
 
 impl Simulated {
-    async fn run(self, enrolled: watch::Sender<usize>, mut running: watch::Receiver<bool>) -> Result<u64> {
+    async fn run(self, enrolled: watch::Sender<usize>, mut running: watch::Receiver<bool>) -> Result<Outcome> {
         let mut credentials = Credentials::unenrolled(Role::Agent, self.name.clone(), self.token.members.clone())?;
         let turn = self.turns.acquire().await?;
         if !*running.borrow() {
-            return Ok(0);
+            return Ok(Outcome::default());
         }
         let time =
             tokio::time::timeout(Duration::from_secs(30), link::enrol_patiently(&self.token, &mut credentials)).await;
@@ -149,6 +161,7 @@ impl Simulated {
             credentials: watch::Sender::new(credentials),
             clock: clock.clone(),
             live: subscription,
+            overrun: 0.into(),
             host: None,
         });
         let uplinks = tokio::spawn(uplink::run(node.clone()));
@@ -169,6 +182,6 @@ impl Simulated {
         let (_turn, credentials) = (self.turns.acquire().await?, node.credentials.borrow().clone());
         let session = link::dial_any(&credentials.members.addresses, &credentials, &Hello::Client).await?;
         link::call(&session.connection, &Request::Leave).await?.map_err(anyhow::Error::msg)?;
-        Ok(sequence * (POINTS * CALLS_PER_SECOND) as u64)
+        Ok(Outcome { calls: sequence * (POINTS * CALLS_PER_SECOND) as u64, lost_batches: node.overrun.load(Relaxed) })
     }
 }

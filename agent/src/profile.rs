@@ -94,7 +94,7 @@ impl Observer for Profiler {
     }
 
     fn end(&self) -> Option<String> {
-        self.recorder.end().or_else(|| self.process.has_gone().then(|| crate::process::EXITED.into()))
+        self.recorder.end().or_else(|| self.process.exit())
     }
 
     fn detach(&mut self) {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -35,6 +35,8 @@ pub struct Node {
     pub clock: Arc<ClusterClock>,
     /// Subscribed to anew for each connection. When its sender is dropped, the uplinks flush and end.
     pub live: broadcast::Receiver<Arc<Sealed>>,
+    /// Batches that an uplink was too slow for. Without a spool they are lost.
+    pub overrun: AtomicU64,
     /// A simulated node has none.
     pub host: Option<Host>,
 }
@@ -188,7 +190,10 @@ impl Delivery<'_> {
                     }
                     stream.send(&sealed).await?;
                 }
-                Err(RecvError::Lagged(_)) => self.has_fallen_behind.notify_one(),
+                Err(RecvError::Lagged(batches)) => {
+                    self.node.overrun.fetch_add(batches, Relaxed);
+                    self.has_fallen_behind.notify_one();
+                }
                 Err(RecvError::Closed) => return stream.finish().await,
             }
         }

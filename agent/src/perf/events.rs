@@ -202,6 +202,7 @@ pub struct Pmu {
     pub cpus: Vec<usize>,
 }
 
+/// Never empty.
 pub fn pmus() -> Vec<Pmu> {
     pmus_in(
         Path::new(DEVICES),

@@ -14,8 +14,9 @@ use ubdiag_protocol::report::Series;
 use ubdiag_protocol::summary::Stats;
 
 use super::containers;
-use super::files::{self, Listing, SegmentFile};
+use super::files::{self, SegmentFile};
 use super::ledger::{Ledger, Ledgers, Reported, SegmentKey};
+use super::listing::Listing;
 use super::reader::{Detail, Reader};
 use super::snapshot::Snapshot;
 

@@ -5,60 +5,17 @@ use std::fs::{File, Metadata, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use ubdiag::layout::control::{ControlPage, Found, UNTRUSTED};
-use ubdiag::layout::region::{DIRECTORY, Path, Region, SegmentName, UNFINISHED};
+use ubdiag::layout::region::{DIRECTORY, Path, Region, SegmentName};
 use ubdiag::layout::segment::{Header, MAGIC};
 
 use super::containers;
 use crate::process::{Process, find};
 
-/// Younger unfinished segments may still be in the making.
-const UNFINISHED_AGE: Duration = Duration::from_secs(5);
-
 pub fn uid() -> u32 {
     rustix::process::geteuid().as_raw()
-}
-
-/// The segments of a region, and the files that go with them.
-#[derive(Default)]
-pub struct Listing {
-    pub segments: Vec<SegmentName>,
-    companions: Vec<(SegmentName, String)>,
-}
-
-impl Listing {
-    pub fn of(region: &Region) -> io::Result<Self> {
-        let mut listing = Self::default();
-        for entry in std::fs::read_dir(DIRECTORY)? {
-            match entry?.file_name().to_str().and_then(|name| region.parse_segment(name)) {
-                Some((name, "")) => listing.segments.push(name),
-                Some((name, suffix)) => listing.companions.push((name, suffix.to_owned())),
-                None => {}
-            }
-        }
-        listing.segments.extend(containers::segments(region));
-        listing.segments.sort();
-        listing.segments.dedup();
-        Ok(listing)
-    }
-
-    /// Removes what killed processes left unfinished, and the baselines of segments that are gone.
-    pub fn remove_leftovers(&self, region: &Region) {
-        for (name, suffix) in &self.companions {
-            let path = region.segment(*name, suffix);
-            let age = || std::fs::symlink_metadata(path.as_str()).ok()?.modified().ok()?.elapsed().ok();
-            let is_left_over = match suffix.as_str() {
-                UNFINISHED => age().is_some_and(|age| age > UNFINISHED_AGE),
-                _ => std::fs::symlink_metadata(region.segment(*name, "").as_str()).is_err(),
-            };
-            if is_left_over {
-                remove(&path);
-            }
-        }
-    }
 }
 
 /// What may not be removed is somebody else's, and stays.
@@ -189,9 +146,26 @@ pub fn explain(region: &Region, name: SegmentName, error: &io::Error) -> String 
     }
 }
 
+/// In bytes. A size of 0 means no limit.
+pub struct Room {
+    pub size: u64,
+    pub free: u64,
+}
+
+impl Room {
+    pub fn in_shared_memory() -> io::Result<Self> {
+        let space = rustix::fs::statvfs(DIRECTORY)?;
+        let [size, free] = [space.f_blocks, space.f_bavail].map(|blocks| blocks.saturating_mul(space.f_frsize));
+        Ok(Self { size, free })
+    }
+
+    pub fn has(&self, bytes: u64) -> bool {
+        self.size == 0 || self.free >= bytes
+    }
+}
+
 /// A program that finds no room for its segment has nowhere to say so.
 pub fn warn_if_full() -> Option<String> {
-    let space = rustix::fs::statvfs(DIRECTORY).ok()?;
-    let is_full = space.f_blocks != 0 && space.f_bavail.saturating_mul(space.f_frsize) < 64 << 10;
+    let is_full = Room::in_shared_memory().is_ok_and(|room| !room.has(64 << 10));
     is_full.then(|| format!("{DIRECTORY} is full, so programs may be recording nothing"))
 }

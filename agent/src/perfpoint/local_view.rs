@@ -7,7 +7,8 @@ use ubdiag::layout::region::{Path, Region, SegmentName};
 use ubdiag_protocol::report::View;
 
 use super::baseline::{self, Baseline};
-use super::files::{self, Listing, Nudge, SegmentFile};
+use super::files::{self, Nudge, SegmentFile};
+use super::listing::Listing;
 use super::reader::{Detail, Reader};
 use super::{Reading, Recording};
 

@@ -9,6 +9,7 @@ pub(crate) mod collector;
 pub(crate) mod containers;
 mod files;
 pub mod ledger;
+mod listing;
 mod local_view;
 pub(crate) mod presence;
 mod reader;
@@ -17,8 +18,8 @@ pub(crate) mod show;
 mod snapshot;
 
 pub use calibration::Recording;
-pub(crate) use files::uid;
+pub(crate) use files::{Room, uid};
+pub(crate) use listing::programs_by_inode;
 pub use local_view::{LocalView, ViewError};
 pub use show::Reading;
-pub(crate) use show::programs_by_inode;
 pub use ubdiag::layout::region::Region;

@@ -10,7 +10,8 @@ use ubdiag::layout::control::{ControlPage, Found};
 use ubdiag::layout::region::Region;
 
 use super::Recording;
-use super::files::{self, Listing, Nudge};
+use super::files::{self, Nudge};
+use super::listing::Listing;
 
 pub struct Presence {
     region: Region,

@@ -13,7 +13,8 @@ use ubdiag_protocol::capture::Outcome;
 use ubdiag_protocol::clock::{SECOND_NS, monotonic_ns, wall_ns};
 use ubdiag_protocol::report::Series;
 
-use super::files::{Listing, Nudge, SegmentFile};
+use super::files::{Nudge, SegmentFile};
+use super::listing::Listing;
 use super::reader::{self, Detail, Reader};
 
 const PAGE_EVENTS: u64 = EVENTS_PER_PAGE as u64;

@@ -12,7 +12,8 @@ use ubdiag_protocol::report::{
 use ubdiag_protocol::summary::{Figures, Stats};
 
 use super::baseline::Baseline;
-use super::files::{self, Listing, SegmentFile};
+use super::files::{self, SegmentFile};
+use super::listing::Listing;
 use super::reader::{Detail, Reader};
 use super::snapshot::{Core, Extremes, LOGGED_CALLS, LoggedCall, Point, Snapshot};
 
@@ -113,20 +114,6 @@ pub(crate) fn processes(region: &Region) -> io::Result<ProcessReport> {
     })?;
     processes.sort_by_key(|process| process.pid);
     Ok(ProcessReport { processes, notes: abridge(files::warn_if_full().into_iter().chain(notes).collect()) })
-}
-
-/// The program of each segment that is `wanted`, by its device's minor number and its inode.
-pub(crate) fn programs_by_inode(region: &Region, wanted: impl Fn(&(u32, u64)) -> bool) -> Vec<((u32, u64), String)> {
-    let describe = |name| {
-        let segment = SegmentFile::open(region, name).ok()?;
-        let id = segment.lock_id().filter(&wanted)?;
-        let mut unit = [bytemuck::Zeroable::zeroed()];
-        let header = super::reader::header(&segment.file, &mut unit).ok()?;
-        let names = [&header.program, &header.executable]
-            .map(|name| super::snapshot::text(&ubdiag::layout::text::Name::load(name)));
-        Some((id, names.into_iter().find(|name| !name.is_empty())?))
-    };
-    Listing::of(region).unwrap_or_default().segments.into_iter().filter_map(describe).collect()
 }
 
 /// Returns a note for each segment that could not be used.

@@ -119,9 +119,13 @@ fn return_probes_would_kill(process: &Process) -> bool {
         && process.text("status").is_ok_and(|status| crate::process::value(&status, "Seccomp") != Some(0))
 }
 
+/// The verifier's log ends with it.
+pub fn verdict(error: &anyhow::Error) -> String {
+    error.root_cause().to_string().lines().last().unwrap_or_default().to_owned()
+}
+
 fn explain(error: &anyhow::Error, process: &Process) -> anyhow::Error {
     let cause = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
-    let last_line = || error.root_cause().to_string().lines().last().unwrap_or_default().to_owned();
     tracing::debug!("{error:#}");
     match cause {
         _ if !process.is_running() => anyhow!("the process has exited; look up its pid again"),
@@ -131,9 +135,9 @@ fn explain(error: &anyhow::Error, process: &Process) -> anyhow::Error {
         Some(libc::ENOSYS | libc::EINVAL) => {
             anyhow!(
                 "this kernel refuses the probes, which need Linux 5.8 with eBPF ({}); {WITHOUT_PROBES}",
-                last_line()
+                verdict(error)
             )
         }
-        _ => anyhow!("cannot attach probes ({}); {WITHOUT_PROBES}", last_line()),
+        _ => anyhow!("cannot attach probes ({}); {WITHOUT_PROBES}", verdict(error)),
     }
 }

@@ -19,7 +19,7 @@ use ubdiag_ebpf::{Event, count, site};
 
 use self::cost::Traps;
 use self::kernel::Attached;
-pub use self::kernel::Probe;
+pub use self::kernel::{Probe, verdict};
 pub use self::meter::Meter;
 pub use self::programs::{Maps, Programs, in_namespace, split};
 use crate::process::Process;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ubdiag_protocol::vitals::Ceiling;
 
-use super::{Process, value};
+use super::{Process, kernel_text, value};
 
 const ROOT: &str = "/sys/fs/cgroup";
 
@@ -21,7 +21,7 @@ fn groups(process: &Process, controller: &str) -> Vec<PathBuf> {
 }
 
 pub fn host_ceiling() -> Option<Ceiling> {
-    let memory = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let memory = kernel_text("/proc/meminfo")?;
     let bytes = |key| value::<u64>(&memory, key).map(|kib| kib << 10);
     Some(Ceiling { limit_bytes: bytes("MemTotal")?, free_bytes: bytes("MemAvailable")?, is_of_cgroup: false })
 }
@@ -35,7 +35,7 @@ pub fn ceiling(process: &Process, host: Option<Ceiling>) -> Option<Ceiling> {
 }
 
 fn of_group(group: &Path) -> Option<Ceiling> {
-    let read = |names: &[&str]| names.iter().find_map(|name| std::fs::read_to_string(group.join(name)).ok());
+    let read = |names: &[&str]| names.iter().find_map(|name| kernel_text(group.join(name)));
     let number = |names: &[&str]| read(names)?.trim().parse::<u64>().ok();
     // Version 1 writes "no limit" as a huge number.
     let limit_bytes = number(&["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < 1 << 62)?;
@@ -49,7 +49,7 @@ fn of_group(group: &Path) -> Option<Ceiling> {
 /// How often it has been stopped, and for how many nanoseconds, by the quota that has done so most.
 pub fn throttling(process: &Process) -> Option<[u64; 2]> {
     let of_group = |group: &PathBuf| {
-        let counts = std::fs::read_to_string(group.join("cpu.stat")).ok()?;
+        let counts = kernel_text(group.join("cpu.stat"))?;
         let ns = value(&counts, "throttled_time").or_else(|| value(&counts, "throttled_usec").map(|us: u64| us * 1000));
         Some([value(&counts, "nr_throttled").unwrap_or(0), ns.unwrap_or(0)])
     };

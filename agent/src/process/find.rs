@@ -8,7 +8,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use ubdiag_protocol::report::{Globs, Targets, file_name};
 
-use super::{Process, numbered_entries, program_names};
+use super::{Process, kernel_text, numbered_entries, program_names};
 use crate::perfpoint::{Region, programs_by_inode};
 
 /// The holder of each exclusive `flock` on a file system without a device, by its minor number and the inode.
@@ -20,7 +20,7 @@ pub fn lock_holders() -> HashMap<(u32, u64), u32> {
         let (minor, inode) = file.strip_prefix("00:")?.split_once(':')?;
         Some(((u32::from_str_radix(minor, 16).ok()?, inode.parse().ok()?), pid.parse().ok().filter(|&pid| pid > 0)?))
     };
-    std::fs::read_to_string("/proc/locks").unwrap_or_default().lines().filter_map(parse).collect()
+    kernel_text("/proc/locks").unwrap_or_default().lines().filter_map(parse).collect()
 }
 
 /// The processes that record PerfPoints, with the names that reports give their programs.

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ use ubdiag_protocol::report::{ProcessName, file_name};
 
 /// The kernel cuts a task's name at this length.
 const COMM_BYTES: usize = 15;
-pub const EXITED: &str = "it has exited";
+const EXITED: &str = "it has exited";
 
 pub struct Process {
     pub name: ProcessName,
@@ -35,6 +35,20 @@ pub struct Process {
 /// The path by which a descriptor of this process can be opened again.
 pub fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// A file of `/proc` or `/sys`, in as few calls as can be. The kernel makes its contents anew for each, and for
+/// `/proc/locks` it holds up every `flock` on the host meanwhile.
+fn read_at(directory: impl AsFd, path: &Path) -> io::Result<Vec<u8>> {
+    let file = rustix::fs::openat(directory, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let mut bytes = Vec::with_capacity(4096);
+    // Through `take`, which spares the calls that ask a file for its length.
+    File::from(file).take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn kernel_text(path: impl AsRef<Path>) -> Option<String> {
+    String::from_utf8(read_at(rustix::fs::CWD, path.as_ref()).ok()?).ok()
 }
 
 /// The first word after `key` in a file of lines such as `VmSwap:  12 kB`.
@@ -72,11 +86,7 @@ impl Process {
     }
 
     pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
-        let file = rustix::fs::openat(&self.directory, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-        let mut bytes = Vec::with_capacity(4096);
-        // Through `take`, which spares the calls that ask a file for its length.
-        File::from(file).take(u64::MAX).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        read_at(&self.directory, name.as_ref())
     }
 
     pub fn text(&self, name: &str) -> io::Result<String> {
@@ -130,9 +140,9 @@ impl Process {
         Some(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
     }
 
-    /// Unlike [`end`](Self::end), it is false while any thread runs.
-    pub fn has_gone(&self) -> bool {
-        self.end() == Some(EXITED)
+    /// Unlike [`end`](Self::end), it is `None` while any thread runs.
+    pub fn exit(&self) -> Option<String> {
+        self.end().filter(|&end| end == EXITED).map(String::from)
     }
 
     /// Minor and major.

@@ -1,5 +1,7 @@
 //! Naming places. A name comes only from the very file that was mapped, or from debug information proven to be its.
 
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use blazesym::MaybeDefault;
@@ -20,7 +22,7 @@ pub struct Namer {
     /// Code without a symbol goes by the start of its function, so that its samples add up.
     pub is_by_function: bool,
     known: HashMap<Place, Stack>,
-    symbolizer: Option<Symbolizer>,
+    symbolizer: Option<Rc<Symbolizer>>,
 }
 
 impl Namer {
@@ -37,7 +39,7 @@ impl Namer {
         stack
     }
 
-    /// Frees the parsed debug information, which may be hundreds of megabytes.
+    /// Lets go of the parsed debug information, which may be hundreds of megabytes.
     pub fn rest(&mut self) {
         self.symbolizer = None;
     }
@@ -64,14 +66,7 @@ impl Namer {
     }
 
     fn symbolizer(&mut self) -> &Symbolizer {
-        self.symbolizer.get_or_insert_with(|| {
-            // It must not look for files by itself: their paths are the process's, and may be a container's.
-            Symbolizer::builder()
-                .enable_auto_reload(false)
-                .enable_demangling(false)
-                .set_debug_dirs(Some([""; 0]))
-                .build()
-        })
+        self.symbolizer.get_or_insert_with(shared_symbolizer)
     }
 
     /// Innermost first.
@@ -104,6 +99,19 @@ impl Namer {
             .collect(),
         )
     }
+}
+
+/// The targets of one job share it, so that a binary is parsed once however many processes run it.
+fn shared_symbolizer() -> Rc<Symbolizer> {
+    thread_local!(static SHARED: RefCell<Weak<Symbolizer>> = const { RefCell::new(Weak::new()) });
+    SHARED.with_borrow(Weak::upgrade).unwrap_or_else(|| {
+        // Our paths are those of descriptors, whose numbers are reused, so each look-up must check which file it is.
+        let builder = Symbolizer::builder().enable_auto_reload(true).enable_demangling(false);
+        // It must not look for files by itself: their paths are the process's, and may be a container's.
+        let new = Rc::new(builder.set_debug_dirs(Some([""; 0])).build());
+        SHARED.set(Rc::downgrade(&new));
+        new
+    })
 }
 
 fn source(info: &CodeInfo) -> Option<(String, u32)> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
-use crate::perfpoint::files::Listing;
+use crate::perfpoint::listing::Listing;
 use crate::perfpoint::{LocalView, Recording, Region};
 
 const CALLS: u64 = 900;
