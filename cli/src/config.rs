@@ -56,7 +56,8 @@ impl Config {
         for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
             let line = line.split(['#', ';']).next().unwrap_or_default().trim();
             let (key, rest) = line.split_at(
-                line.find(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').unwrap_or(line.len()),
+                line.find(|letter: char| !letter.is_ascii_alphanumeric() && !"_-.".contains(letter))
+                    .unwrap_or(line.len()),
             );
             let key = key.to_ascii_lowercase();
             if let Some(name) = line.strip_prefix('[') {

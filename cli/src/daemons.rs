@@ -12,7 +12,7 @@ use crate::render::{self, progress};
 use crate::stop;
 
 pub fn agent(options: Agent) -> Result<()> {
-    prepare(&options.daemon, "ubdiag-agent");
+    prepare(&options.daemon, "ubdiag-agent", Targets::new());
     let config = Config::for_region(&options.region)?;
     ubdiag::raw::select_region(Some(config.region));
     let agent = ubdiag_agent::Options {
@@ -31,7 +31,7 @@ pub fn agent(options: Agent) -> Result<()> {
 }
 
 pub fn coordinator(options: Coordinator) -> Result<()> {
-    prepare(&options.daemon, "ubdiag-coordinator");
+    prepare(&options.daemon, "ubdiag-coordinator", Targets::new());
     let Coordinator {
         data_dir,
         listen,
@@ -56,30 +56,21 @@ pub fn coordinator(options: Coordinator) -> Result<()> {
         new_admin,
         on_beat: tell_systemd,
     };
-    let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(async {
+    stop::block_with(tokio::runtime::Runtime::new()?, async {
         ubdiag_coordinator::run(coordinator, stop::on_signal_or_after(daemon.lifetime.duration)?).await
-    });
-    // A long roll-up need not finish: its file is not in place until it has.
-    runtime.shutdown_background();
-    outcome
+    })
 }
 
 pub fn loadgen(options: Loadgen) -> Result<()> {
-    let level = options.daemon.log_level;
     // A line for each of thousands of connections would drown the rest.
-    install_log(
-        level,
-        Targets::new().with_target(
-            "ubdiag_agent::uplink",
-            if level == tracing::Level::DEBUG { LevelFilter::DEBUG } else { LevelFilter::ERROR },
-        ),
-    );
+    let of_uplinks =
+        if options.daemon.log_level == tracing::Level::DEBUG { LevelFilter::DEBUG } else { LevelFilter::ERROR };
+    prepare(&options.daemon, "ubdiag-loadgen", Targets::new().with_target("ubdiag_agent::uplink", of_uplinks));
     let token =
         options.daemon.token()?.context("loadgen needs an agent token; pass --join TOKEN, or set UBDIAG_JOIN_TOKEN")?;
     let (nodes, labels) = (options.nodes as usize, labels(&options.label)?);
     let duration = options.daemon.lifetime.duration;
-    let calls = stop::block_on(async {
+    let ubdiag_agent::loadgen::Outcome { calls, lost_batches } = stop::block_on(async {
         ubdiag_agent::loadgen::run(
             token,
             nodes,
@@ -89,6 +80,9 @@ pub fn loadgen(options: Loadgen) -> Result<()> {
         )
         .await
     })?;
+    if lost_batches > 0 {
+        render::warn(&format!("warning: {lost_batches} batches were lost, as a coordinator or this host fell behind"));
+    }
     render::say(&format!("{nodes} nodes reported {calls} calls, and have been retired"))
 }
 
@@ -97,8 +91,8 @@ fn tell_systemd() {
     let _ = sd_notify::notify(false, &[NotifyState::Ready, NotifyState::Watchdog]);
 }
 
-fn prepare(daemon: &Daemon, name: &str) {
-    install_log(daemon.log_level, Targets::new());
+fn prepare(daemon: &Daemon, name: &str, log_exceptions: Targets) {
+    install_log(daemon.log_level, log_exceptions);
     if daemon.measure_self { ubdiag::set_program_name(name) } else { ubdiag::raw::switch_off() }
 }
 

@@ -10,12 +10,13 @@ mod local;
 mod manual;
 mod observe;
 mod render;
+mod run;
 mod stop;
 mod web;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use args::{Command, Parsed};
 use observe::cachestat::Cachestat;
 use observe::memory::{MemPoint, Memstat};
@@ -58,13 +59,12 @@ fn run(command: Command) -> Result<()> {
         Command::Memstat(options) => {
             observe::on_one_host(&options.common, &options.host, &[], &mut Memstat::new(&options.memory))
         }
-        Command::Mempoint(options) | Command::Cachestat(options) if options.memory.output.is_some() => {
-            bail!("-o is for memstat, profile and timeline; use --csv or --json")
-        }
         Command::Mempoint(options) => {
+            options.memory.refuse_output()?;
             observe::on_one_host(&options.common, &options.host, &[], &mut MemPoint::new(&options.memory))
         }
         Command::Cachestat(options) => {
+            options.memory.refuse_output()?;
             observe::on_one_host(&options.common, &options.host, &[], &mut Cachestat::new(&options.caches))
         }
         Command::Profile(options) if options.list_events => {
@@ -80,7 +80,7 @@ fn run(command: Command) -> Result<()> {
             observe::on_one_host(&options.common, &options.host, &options.launch.command, &mut Timeline(&options.waits))
         }
         Command::Launch { command } => observe::launch::when_released(&command),
-        Command::Run(options) => observe::launch::run(&options),
+        Command::Run(options) => run::with_heap_sampler(&options),
         Command::Doctor(options) => local::doctor(&options),
         Command::Manual { directory } => manual::write(&directory),
         Command::Cluster(options) => cluster::run(options),

@@ -6,9 +6,12 @@ use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    block_with(tokio::runtime::Builder::new_current_thread().enable_all().build()?, work)
+}
+
+pub fn block_with<T>(runtime: tokio::runtime::Runtime, work: impl Future<Output = Result<T>>) -> Result<T> {
     let outcome = runtime.block_on(work);
-    // A name lookup that hangs must not hold up the exit.
+    // Neither a name lookup that hangs nor a long roll-up, whose file is not in place yet, may hold up the exit.
     runtime.shutdown_background();
     outcome
 }

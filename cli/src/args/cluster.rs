@@ -153,7 +153,7 @@ pub enum Command {
         #[command(flatten)]
         across: Across,
         /// What differs between the nodes that --node names and the others
-        #[arg(long, requires = "node")]
+        #[arg(long, requires = "node", conflicts_with_all = ["view", "sort"])]
         against_peers: bool,
         #[command(flatten)]
         sampling: Sampling,
@@ -277,7 +277,7 @@ pub struct WebReport {
     pub profile: Option<u64>,
     /// Only nodes with this label
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
-    pub label: Option<(String, String)>,
+    pub label: Vec<(String, String)>,
     #[command(flatten)]
     pub window: Window,
 }
@@ -299,7 +299,7 @@ pub struct Window {
 pub struct NodeFilter {
     /// Only nodes that match one of these
     #[arg(long, value_name = "GLOB,...")]
-    node: Option<Globs>,
+    node: Vec<Globs>,
     /// Only nodes with this label. Several must all match
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
     label: Vec<(String, String)>,
@@ -318,7 +318,7 @@ pub struct About {
 pub struct Search {
     /// Only programs that match one of these
     #[arg(long, value_name = "GLOB,...")]
-    program: Option<Globs>,
+    program: Vec<Globs>,
     #[command(flatten)]
     window: Window,
     #[command(flatten)]
@@ -337,7 +337,7 @@ impl Search {
     }
 
     pub fn programs(&self) -> Globs {
-        self.program.clone().unwrap_or_default()
+        self.program[..].into()
     }
 }
 
@@ -354,7 +354,7 @@ pub struct Diff {
     pub fail_above: Option<f64>,
     /// Only points whose Module.Point matches one of these
     #[arg(long, value_name = "GLOB,...")]
-    filter: Option<Globs>,
+    filter: Vec<Globs>,
     #[command(flatten)]
     pub search: Search,
 }
@@ -362,6 +362,11 @@ pub struct Diff {
 impl Diff {
     pub fn query(&self) -> anyhow::Result<DiffQuery> {
         let shared = self.search.scope()?;
+        let are_periods = [&self.before, &self.after].iter().all(|side| matches!(side, values::Side::Period(..)));
+        anyhow::ensure!(
+            !are_periods || !self.search.window.is_given(),
+            "both sides are periods, so --last, --from and --to have nothing to choose"
+        );
         for typed in [&self.before, &self.after] {
             if let values::Side::Label(key, _) = typed {
                 anyhow::ensure!(!shared.labels.contains_key(key), "the label {key} is both a side and a --label");
@@ -376,7 +381,7 @@ impl Diff {
             }
             side
         };
-        let (names, programs) = (self.filter.clone().unwrap_or_default(), self.search.programs());
+        let (names, programs) = (self.filter[..].into(), self.search.programs());
         Ok(DiffQuery {
             sides: [&self.before, &self.after].map(side),
             selection: Selection { names, programs, ..Selection::default() },
@@ -407,11 +412,7 @@ impl Window {
 
 impl NodeFilter {
     pub fn narrow(&self, scope: Scope) -> anyhow::Result<Scope> {
-        Ok(Scope {
-            nodes: self.node.clone().unwrap_or_default(),
-            labels: super::daemons::labels(&self.label)?,
-            ..scope
-        })
+        Ok(Scope { nodes: self.node[..].into(), labels: super::daemons::labels(&self.label)?, ..scope })
     }
 }
 

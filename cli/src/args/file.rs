@@ -9,17 +9,18 @@ use toml::{Table, Value};
 /// These do something once, and would do it at every start.
 const NOT_SETTINGS: [&str; 5] = ["config", "recover", "new-admin", "duration", "help"];
 
-pub fn options(path: &Path, command: &clap::Command) -> Result<Vec<OsString>> {
+/// `typed_labels` are the keys that the command line gives.
+pub fn options(path: &Path, command: &clap::Command, typed_labels: &[&str]) -> Result<Vec<OsString>> {
     let read = || {
         let bytes = ubdiag_protocol::files::read_small(path)?;
         let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!has_errors, "it is not UTF-8; save it as that");
-        parse(&text, command)
+        parse(&text, command, typed_labels)
     };
     read().with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(text: &str, command: &clap::Command) -> Result<Vec<OsString>> {
+fn parse(text: &str, command: &clap::Command, typed_labels: &[&str]) -> Result<Vec<OsString>> {
     // The error's own text would quote the line, which may hold a token.
     let line_of = |error: &toml::de::Error| error.span().map_or(1, |span| text[..span.start].split('\n').count());
     let table: Table = text.parse().map_err(|error| {
@@ -40,9 +41,18 @@ fn parse(text: &str, command: &clap::Command) -> Result<Vec<OsString>> {
             "{} stands under [{key}]; move it above that line",
             misplaced.map_or("", String::as_str)
         );
+        let is_flag = command
+            .get_arguments()
+            .any(|known| known.get_long() == Some(&option) && !known.get_action().takes_values());
+        if is_flag {
+            let is_set = value.as_bool().with_context(|| format!("the value of {key} must be true or false"))?;
+            words.extend(is_set.then(|| format!("--{option}").into()));
+            continue;
+        }
         let values = match value {
             Value::Table(pairs) if option == "label" => pairs
                 .iter()
+                .filter(|(name, _)| !typed_labels.contains(&name.as_str()))
                 .map(|(name, value)| Ok(format!("{name}={}", plain(name, value)?)))
                 .collect::<Result<_>>()?,
             value => vec![plain(&key, &value)?],
@@ -67,7 +77,7 @@ mod tests {
     use super::*;
 
     fn of_agent(text: &str) -> Result<Vec<OsString>, String> {
-        parse(text, crate::args::Command::command().find_subcommand("agent").unwrap())
+        parse(text, crate::args::Command::command().find_subcommand("agent").unwrap(), &["typed"])
             .map_err(|error| error.to_string())
     }
 
@@ -75,6 +85,12 @@ mod tests {
     fn keys_become_options() {
         let words = of_agent("data_dir = '/d'\r\nspool-bytes = 4096\n[label]\nrack = 7\nzone = '--a b'").unwrap();
         assert_eq!(words, ["--data-dir=/d", "--label=rack=7", "--label=zone=--a b", "--spool-bytes=4096"]);
+    }
+
+    #[test]
+    fn a_flag_is_true_or_false_and_a_typed_label_goes_ahead() {
+        assert_eq!(of_agent("measure-self = true\n[label]\ntyped = 'a'").unwrap(), ["--measure-self"]);
+        assert!(of_agent("measure-self = false").unwrap().is_empty());
     }
 
     #[test]

@@ -70,7 +70,8 @@ fn insert_config(grammar: &clap::Command, words: &mut Vec<OsString>) -> anyhow::
     let typed =
         command.clone().args_override_self(true).ignore_errors(true).try_get_matches_from(&*words).unwrap_or_default();
     if let Ok(Some(path)) = typed.try_get_one::<std::path::PathBuf>("config") {
-        words.splice(1..1, super::file::options(path, command)?);
+        let labels = typed.try_get_many::<(String, String)>("label").into_iter().flatten().flatten();
+        words.splice(1..1, super::file::options(path, command, &Vec::from_iter(labels.map(|(key, _)| &**key)))?);
     }
     Ok(())
 }

@@ -115,10 +115,10 @@ pub struct Format {
 pub struct Rows {
     /// Only points whose Module.Point matches one of these; * and ? are wildcards
     #[arg(long, value_name = "GLOB,...")]
-    pub filter: Option<Globs>,
+    pub filter: Vec<Globs>,
     /// Only programs that match one of these
     #[arg(long, value_name = "GLOB,...")]
-    pub program: Option<Globs>,
+    pub program: Vec<Globs>,
     /// Only these levels: N (at most N), <N, <=N, =N, >=N, >N or N-M
     #[arg(short, long, value_name = "EXPR", value_parser = parse_levels)]
     pub level: Option<RangeInclusive<u8>>,
@@ -129,7 +129,7 @@ pub struct Rows {
 
 impl Rows {
     pub fn selection(&self) -> Selection {
-        let (names, programs) = (self.filter.clone().unwrap_or_default(), self.program.clone().unwrap_or_default());
+        let (names, programs) = (self.filter[..].into(), self.program[..].into());
         Selection { names, programs, levels: self.level.clone(), cores: None }
     }
 

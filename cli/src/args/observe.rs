@@ -21,7 +21,7 @@ pub struct Common {
     pub pid: Option<u32>,
     /// The processes whose program matches one of these; * and ? are wildcards
     #[arg(long, value_name = "GLOB,...", group = "target", conflicts_with = "pid")]
-    pub program: Option<Globs>,
+    pub program: Vec<Globs>,
     /// One thread; not for memory
     #[arg(long, value_name = "N", value_parser = values::pid, allow_negative_numbers = true, group = "target", conflicts_with = "program")]
     pub tid: Option<u32>,
@@ -31,7 +31,7 @@ pub struct Common {
     /// Stop after this long, such as 10s
     #[arg(long, value_parser = values::duration)]
     pub duration: Option<Duration>,
-    /// Stop once observing costs more of the target's time [default: 5% from another host, else none]
+    /// Stop once observing costs more of the target's time [default: 5% from another host and for mempoint, else none]
     #[arg(long, value_name = "PERCENT", value_parser = values::share)]
     pub max_overhead: Option<f64>,
     #[command(flatten)]
@@ -44,7 +44,7 @@ impl Common {
             .tid
             .map(Targets::Thread)
             .or(self.pid.map(Targets::Pid))
-            .or(self.program.clone().map(Targets::Programs));
+            .or((!self.program.is_empty()).then(|| Targets::Programs(self.program[..].into())));
         named.unwrap_or(if self.all { Targets::Host } else { Targets::Watched })
     }
 }
@@ -101,8 +101,8 @@ pub struct Across {
 pub struct Memory {
     /// Only rows whose CallStack or Category.Key matches one of these
     #[arg(long, value_name = "GLOB,...")]
-    pub filter: Option<Globs>,
-    /// Order by current, peak, total, allocs, frees, leaked, min_size, max_size, avg_size, first_seen or frame
+    pub filter: Vec<Globs>,
+    /// Order by current, peak, total, allocs, frees, leaked, min_size, max_size, avg_size, churn, first_seen or frame
     #[arg(short, long, value_name = "KEY[:asc|:desc],...")]
     pub sort: Option<Order>,
     /// The number of rows [default: 20, and all in JSON]
@@ -111,7 +111,7 @@ pub struct Memory {
     /// Exact sizes
     #[arg(long)]
     pub bytes: bool,
-    /// These columns: those of --sort but frame, and churn, churn_rate and alloc_rate
+    /// These columns: those of --sort but frame, and churn_rate and alloc_rate
     #[arg(long, value_name = "COLUMN,...")]
     pub show: Option<Measures>,
     /// memstat: also print each row's stacks
@@ -132,6 +132,18 @@ pub struct Memory {
     /// mempoint: list the objects that live for longer than this [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub leak_age: Option<Duration>,
+}
+
+impl Memory {
+    pub fn refuse_output(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.output.is_none(), "-o is for memstat, profile and timeline; use --csv or --json");
+        Ok(())
+    }
+
+    /// Whether rows go by thread, and so cannot be merged between processes.
+    pub fn asks_for_threads(&self) -> bool {
+        self.group_by.is_some_and(|grouping| grouping != Grouping::Frame)
+    }
 }
 
 #[derive(Args)]
@@ -226,7 +238,7 @@ pub struct Sampling {
     pub view: ProfileView,
     /// Only functions that match one of these
     #[arg(long, value_name = "GLOB,...")]
-    pub filter: Option<Globs>,
+    pub filter: Vec<Globs>,
     /// The order of the functions
     #[arg(short, long, default_value = "self", value_parser = ["self", "cumulative"])]
     pub sort: String,

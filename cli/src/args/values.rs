@@ -46,13 +46,8 @@ pub fn count(text: &str) -> Result<usize, &'static str> {
     text.trim().parse().ok().filter(|&count| count > 0).ok_or("expected a number above 0")
 }
 
-/// Takes `20%` or `20`.
 pub fn share(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim().trim_end_matches('%').parse::<f64>().ok();
-    percent
-        .filter(|percent| *percent > 0.0 && percent.is_finite())
-        .map(|percent| percent / 100.0)
-        .ok_or("expected a percentage above 0, such as 20%")
+    rise(text).ok().filter(|&share| share > 0.0).ok_or("expected a percentage above 0, such as 20%")
 }
 
 pub fn grouping(text: &str) -> Result<Grouping, String> {
@@ -141,6 +136,7 @@ pub fn side(text: &str) -> Result<Side, String> {
     }
 }
 
+/// Takes `20%` or `20`.
 pub fn rise(text: &str) -> Result<f64, &'static str> {
     let percent = text
         .trim()

@@ -2,9 +2,9 @@
 
 pub mod client;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ubdiag_protocol::message::{Request, Response};
-use ubdiag_protocol::report::{GroupBy, GrowthQuery, HeatMapQuery, HistoryQuery, PointsQuery, Scope};
+use ubdiag_protocol::report::{Apart, GroupBy, GrowthQuery, HeatMapQuery, HistoryQuery, PointsQuery, Scope};
 use ubdiag_protocol::vitals::Rule;
 
 use self::client::{Client, unexpected};
@@ -73,7 +73,7 @@ async fn execute(command: Command, client: &mut Client) -> Result<()> {
             stop::repeat(refresh.interval, refresh.lifetime.duration, keep_trying).await
         }
         Command::History { point, step, metric, histograms, mut report } => {
-            report.rows.filter = report.rows.filter.or(point);
+            report.rows.filter.extend(point);
             let query = report.query()?;
             let asked = HistoryQuery { points: query.clone(), step_seconds: step, wants_histograms: histograms };
             let mut history = ask!(client, Request::History(asked), Response::History(found) => found);
@@ -81,6 +81,7 @@ async fn execute(command: Command, client: &mut Client) -> Result<()> {
             Output::new(&report.format).emit(&History { report: &history, by: &query.by, metric })
         }
         Command::HeatMap { point, links, search } => {
+            ensure!(search.format.csv.is_none(), "a heat map is given only as JSON");
             let query = HeatMapQuery { scope: search.scope()?, programs: search.programs(), point, is_of_links: links };
             render::print(&render::heat_map::json(
                 &ask!(client, Request::HeatMap(query), Response::HeatMap(found) => found),
@@ -112,16 +113,29 @@ async fn execute(command: Command, client: &mut Client) -> Result<()> {
             }
             Output::new(&format).emit(&report)
         }
-        Command::Memstat { across, memory } => {
+        Command::Memstat { mut across, memory } => {
+            if memory.asks_for_threads() {
+                let by = across.by.get_or_insert(Apart::Processes);
+                ensure!(
+                    *by == Apart::Processes,
+                    "rows by thread are of one process; use --by process, or --group-by frame"
+                );
+            }
             observe::across(client, &across, false, &mut Memstat::new(&memory)).await
         }
         Command::Mempoint { across, memory } => {
+            memory.refuse_output()?;
             observe::across(client, &across, false, &mut MemPoint::new(&memory)).await
         }
         Command::Cachestat { across, caches } => {
+            ensure!(!caches.delta, "--delta is for one host; choose the time with --last or --duration");
             observe::across(client, &across, false, &mut Cachestat::new(&caches)).await
         }
         Command::Profile { across, against_peers, sampling } => {
+            ensure!(
+                across.by.is_none() || across.common.format.json,
+                "a profile's table is of all nodes together; choose with --node, or add --json for each one's weight"
+            );
             observe::across(client, &across, against_peers, &mut Profile::new(&sampling)).await
         }
         Command::Growth(search) => {

@@ -1,7 +1,7 @@
 //! `ubdiag demo`: a real cluster on loopback with a planted fault, and the reports that find it.
 //!
-//! A supervisor process owns the cluster. It takes everything down when it is told to, or when the demo dies, however
-//! that happens.
+//! A supervisor process owns the cluster. It takes everything down when it is told to, or without `--keep` when the
+//! demo dies, however that happens.
 
 mod supervisor;
 

@@ -5,7 +5,7 @@ pub mod perfetto;
 mod pprof;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -43,15 +43,21 @@ impl FromStr for Destination {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let path = checked_path(text)?;
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let kind = match name.rsplit('.').next().unwrap_or_default() {
-            "gz" | "pb" | "pprof" | "prof" => Kind::Pprof,
-            "svg" => Kind::FlameGraph,
-            "folded" | "collapsed" => Kind::Folded,
-            _ if name.contains("callgrind") => Kind::Callgrind,
-            _ => return Err("the name must end in .pb.gz or .pprof, .svg, .folded or .callgrind".into()),
-        };
+        let kind = Kind::of(&path).ok_or("the name must end in .pb.gz or .pprof, .svg, .folded or .callgrind")?;
         Ok(Self(path, kind))
+    }
+}
+
+impl Kind {
+    fn of(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        match name.rsplit('.').next()? {
+            "gz" | "pb" | "pprof" | "prof" => Some(Self::Pprof),
+            "svg" => Some(Self::FlameGraph),
+            "folded" | "collapsed" => Some(Self::Folded),
+            "json" => None,
+            _ => name.contains("callgrind").then_some(Self::Callgrind),
+        }
     }
 }
 
@@ -62,13 +68,13 @@ pub fn checked_path(text: &str) -> Result<PathBuf, String> {
     if text == "-" || path.is_dir() {
         return Err("expected the name of a file".into());
     }
-    let writable = rustix::fs::access(if path.exists() { &path } else { directory }, rustix::fs::Access::WRITE_OK);
-    writable.map(|()| path.clone()).map_err(|error| format!("{} cannot be written to: {error}", directory.display()))
+    let tested = if path.exists() { &path } else { directory };
+    let writable = rustix::fs::access(tested, rustix::fs::Access::WRITE_OK);
+    writable.map(|()| path.clone()).map_err(|error| format!("{} cannot be written to: {error}", tested.display()))
 }
 
 pub fn trace_path(text: &str) -> Result<PathBuf, String> {
-    let is_for_stacks = [".svg", ".gz", ".folded", ".callgrind"].iter().any(|extension| text.ends_with(extension));
-    if is_for_stacks {
+    if Kind::of(text.as_ref()).is_some() {
         Err("a timeline is written as .json; 'ubdiag profile' writes that kind".into())
     } else {
         checked_path(text)
@@ -99,10 +105,10 @@ fn folded(stacks: &Stacks) -> String {
     lines.into_iter().map(|(stack, value)| format!("{stack} {value}\n")).collect()
 }
 
-pub fn flame_graph(stacks: &Stacks) -> Result<Vec<u8>> {
+fn flame_graph(stacks: &Stacks) -> Result<Vec<u8>> {
     let (lines, (name, unit), mut svg) = (folded(stacks), stacks.measures[stacks.main], Vec::new());
     // inferno refuses to draw nothing.
-    let lines = if lines.is_empty() { "(nothing) 1".into() } else { lines };
+    let (lines, unit) = if lines.is_empty() { ("(no samples) 1".into(), "empty graph") } else { (lines, unit) };
     let mut options = inferno::flamegraph::Options::default();
     (options.title, options.count_name, options.deterministic) = (name.into(), unit.into(), true);
     inferno::flamegraph::from_lines(&mut options, lines.lines(), &mut svg)?;

@@ -1,6 +1,6 @@
 //! The few messages of pprof's `profile.proto` that we write.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Write;
 
 use prost::Message;
@@ -103,6 +103,12 @@ pub fn encode(stacks: &Stacks) -> std::io::Result<Vec<u8>> {
             });
         profile.locations.push(Location { id, mapping, lines: vec![Line { function, line }] });
     }
+    // pprof takes the first for the program.
+    let is_library = |name: &String| name.is_empty() || name.starts_with('[') || name.contains(".so");
+    let libraries = HashSet::<u64>::from_iter(
+        stacks.frames.iter().filter(|frame| is_library(&frame.module)).map(|frame| string(&frame.module)),
+    );
+    profile.mappings.sort_by_key(|mapping| libraries.contains(&mapping.file_name));
     let sample = |(stack, values): &(&[u32], Vec<u64>)| Sample {
         locations: stack.iter().map(|&frame| u64::from(frame) + 1).collect(),
         values: values.clone(),

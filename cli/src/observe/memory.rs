@@ -29,7 +29,7 @@ impl View for Memstat<'_> {
         Subject::Heap(HeapRequest {
             grouping: options.group_by.unwrap_or(usual),
             is_unfiltered: options.no_filter,
-            filter: options.filter.clone().unwrap_or_default(),
+            filter: options.filter[..].into(),
             most_rows: match reach {
                 Reach::Here => None,
                 Reach::Node => at_least(5000),
@@ -99,7 +99,7 @@ impl View for MemPoint<'_> {
         // Ages take probes: not from another host unasked, since viewers may not, and not if no object could get that old.
         let by_default = reach == Reach::Here && duration.is_none_or(|duration| duration > DEFAULT_LEAK_AGE);
         let leak_age = self.0.leak_age.or(by_default.then_some(DEFAULT_LEAK_AGE));
-        Subject::Keys(KeysRequest { filter: self.0.filter.clone().unwrap_or_default(), leak_age })
+        Subject::Keys(KeysRequest { filter: self.0.filter[..].into(), leak_age })
     }
 
     fn style(&self) -> super::Style {
@@ -112,12 +112,9 @@ impl View for MemPoint<'_> {
             None => Default::default(),
             Some(_) => return unexpected(),
         };
-        if self.0.output.is_some() && about.is_last {
-            render::warn("warning: mempoint has no stacks, so -o writes nothing");
-        }
         if report.rows.is_empty() && !output.is_json() && about.coverage.is_none() {
             // UbDiag prints nothing until an event arrives.
-            let advice = self.0.filter.as_ref().map(|_| "no MemPoint key matches the filter");
+            let advice = self.0.filter.first().map(|_| "no MemPoint key matches the filter");
             about.notes.iter().map(String::as_str).chain(advice).filter(|_| about.is_last).for_each(render::warn);
             return Ok(());
         }

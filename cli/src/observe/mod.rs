@@ -77,6 +77,9 @@ pub struct About {
 
 /// With a `command`, that is launched and is the target.
 pub fn on_one_host(common: &Common, host: &OneHost, command: &[OsString], view: &mut impl View) -> Result<()> {
+    if let Some((pid, tid)) = common.pid.zip(common.tid).filter(|_| host.node.is_none()) {
+        ensure!(std::fs::exists(format!("/proc/{pid}/task/{tid}"))?, "process {pid} has no thread {tid}");
+    }
     stop::block_on(async {
         let mut client = host.node.as_ref().map(|_| Client::open(&host.operator)).transpose()?;
         let (place, reach) = match host.node.clone().zip(client.as_mut()) {
@@ -137,13 +140,25 @@ impl<'a, V: View> Session<'a, V> {
             subject.command()
         );
         let observation = Observation { targets, subject, duration, max_overhead: common.max_overhead, apart };
-        Ok(Self { place, observation, view, output: Output::new(&common.format), notes: Vec::new(), launched: None })
+        let lacks_ages =
+            reach != Reach::Here && matches!(&observation.subject, Subject::Keys(keys) if keys.leak_age.is_none());
+        let mut session =
+            Self { place, observation, view, output: Output::new(&common.format), notes: Vec::new(), launched: None };
+        if lacks_ages {
+            session.advise("the ages of objects are not measured: add --leak-age and --duration".into());
+        }
+        Ok(session)
+    }
+
+    /// The web page says such things in its own terms.
+    fn advise(&mut self, note: String) {
+        self.notes.extend((!render::is_captured()).then_some(note));
     }
 
     async fn standing(&mut self) -> Result<()> {
         let answer = self.place.ask(Step::Standing(Box::new(self.observation.clone()))).await?;
         if answer.observed.processes == 0 {
-            self.notes.push(format!("the agents have nothing on a matching process; {}", self.view.standing_advice()));
+            self.advise(format!("the agents have nothing on a matching process; {}", self.view.standing_advice()));
         }
         self.show(answer, true)
     }
@@ -179,10 +194,17 @@ impl<'a, V: View> Session<'a, V> {
             following.await
         };
         // Also after a failure, so that the probes come out at once.
-        let finished = followed.and(self.ask_unless_interrupted(Step::Finish(apart)).await)?;
+        let finished = self.ask_unless_interrupted(Step::Finish(apart)).await;
+        let shown = async { self.conclude(finished?, processes, own).await }.await;
+        // A reader that has left is the least of troubles, and must not hide a file that could not be written.
+        if followed.as_ref().is_err_and(|error| error.is::<render::ReaderLeft>()) { shown } else { followed.and(shown) }
+    }
+
+    /// `processes` is how many the job began with.
+    async fn conclude(&mut self, finished: Answer, processes: u32, own: Option<Scope>) -> Result<()> {
         self.notes.extend(self.launched.take().map(Launched::end).transpose()?.flatten());
         let Observed { processes: left, failures, .. } = &finished.observed;
-        if *left == 0 && (finished.coverage.is_none() || !failures.is_empty()) {
+        if *left == 0 {
             return Err(notes::first_failure(failures)
                 .unwrap_or(anyhow!("the job is gone: its agent restarted, or did not hear from us in time")));
         }
@@ -191,7 +213,7 @@ impl<'a, V: View> Session<'a, V> {
         }
         if let Some(own) = own {
             self.place.narrow(own);
-            self.view.take_own(self.place.ask(Step::Finish(apart)).await?.observed.findings)?;
+            self.view.take_own(self.place.ask(Step::Finish(self.observation.apart)).await?.observed.findings)?;
         }
         self.show(finished, true)
     }

@@ -68,12 +68,9 @@ impl View for Profile<'_> {
         let (all, sampled) = (profile(findings)?, self.sampled());
         let shown = match &self.own {
             Some(own) => {
-                let processes = |report: &ProfileReport| {
-                    report.profiles.iter().map(|profile| profile.origin.processes).sum::<u32>()
-                };
-                ensure!(processes(own) > 0, "no matching process runs on that node");
-                ensure!(processes(&all) > processes(own), "there are no peers: no other node runs a matching process");
-                output.emit(&Contrast::new(own, &all, self.options, about))
+                ensure!(own.processes() > 0, "no matching process runs on that node");
+                ensure!(all.processes() > own.processes(), "there are no peers: no other node runs a matching process");
+                output.emit(&Contrast::new(own, &all, self.options, about)?)
             }
             None => output.emit(&Profiled::new(&all, &sampled, self.options, about)),
         };

@@ -15,7 +15,9 @@ mod output;
 pub mod points;
 pub mod profile;
 pub mod progress;
+mod reading;
 pub mod requests;
+mod rules;
 mod table;
 mod terminal;
 pub mod timeline;
@@ -66,7 +68,7 @@ pub async fn capture(command: impl Future<Output = Result<()>>) -> Result<String
     CAPTURED.scope(RefCell::default(), async { command.await.map(|()| CAPTURED.with(RefCell::take)) }).await
 }
 
-fn is_captured() -> bool {
+pub fn is_captured() -> bool {
     CAPTURED.try_with(|_| ()).is_ok()
 }
 
@@ -153,6 +155,8 @@ pub struct Page {
 pub enum Part {
     Line(String, Style),
     Table(Table),
+    /// What the page says in a line, for the CSV file, which has no lines.
+    ForCsv(Table),
 }
 
 impl Page {
@@ -184,8 +188,15 @@ impl Page {
         self
     }
 
+    pub fn for_csv(mut self, table: Option<Table>) -> Self {
+        self.parts.extend(table.map(Part::ForCsv));
+        self
+    }
+
     fn tables(&self) -> impl Iterator<Item = &Table> {
-        self.parts.iter().filter_map(|part| if let Part::Table(table) = part { Some(table) } else { None })
+        self.parts
+            .iter()
+            .filter_map(|part| if let Part::Table(table) | Part::ForCsv(table) = part { Some(table) } else { None })
     }
 
     fn text(&self, terminal: Terminal) -> String {
@@ -194,6 +205,7 @@ impl Page {
             match part {
                 Part::Line(line, style) => terminal.write_line(&mut text, &safe(line), *style),
                 Part::Table(table) => table.write(&mut text, terminal),
+                Part::ForCsv(_) => {}
             }
         }
         text

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use ubdiag_protocol::report::{Apart, Frame, Origin, ProcessName};
 
 use super::frame::{coverage_json, window_json, window_line};
-use super::{Column, Page, object, to_json};
+use super::{Column, Page, Table, object, to_json};
 use crate::observe::About;
 
 impl About {
@@ -57,6 +57,13 @@ impl About {
     }
 }
 
+/// Says whose the tables after it are.
+pub fn process_table(process: &ProcessName) -> Table {
+    let mut table = Table::new([Column::text("Program", 0), Column::number("PID", 0)]);
+    table.push([process.program.clone(), process.pid.to_string()]);
+    table
+}
+
 pub fn process_json(process: &ProcessName) -> Map<String, Value> {
     let node = Some(&process.node).filter(|node| !node.is_empty());
     object(json!({ "node": node, "program": process.program, "pid": process.pid }))
@@ -70,7 +77,7 @@ pub fn origin_json(origin: &Origin) -> Map<String, Value> {
 }
 
 /// By module, of those of `frames` that have no name.
-pub fn build_ids<'a>(frames: impl Iterator<Item = &'a Frame>) -> std::collections::BTreeSet<(&'a str, &'a str)> {
+fn build_ids<'a>(frames: impl Iterator<Item = &'a Frame>) -> std::collections::BTreeSet<(&'a str, &'a str)> {
     let with_id = frames.filter_map(|frame| Some((&*frame.module, &*frame.address.as_ref()?.0)));
     with_id.filter(|(_, id)| !id.is_empty()).collect()
 }

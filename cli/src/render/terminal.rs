@@ -71,7 +71,7 @@ impl Terminal {
         let shown: Vec<_> = text.lines().take_while(fits).collect();
         match text.trim_end().lines().count().saturating_sub(shown.len()) {
             hidden if hidden > 0 && room > 0 => {
-                format!("{}\n({hidden} more lines; narrow with --filter or --sort)\n", shown.join("\n"))
+                format!("{}\n({hidden} more lines; narrow the report, or pipe it)\n", shown.join("\n"))
             }
             _ => text.into(),
         }

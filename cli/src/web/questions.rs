@@ -87,8 +87,9 @@ impl Question {
             Topic::Growth => ("growth", with(&[]), ""),
             Topic::Keys => ("mempoint", whom.into(), ""),
             Topic::Heap => ("memstat --no-filter", whom.into(), ""),
-            Topic::Profile if self.off_cpu => ("profile --off-cpu", [&whom[..], &job].concat(), ""),
-            Topic::Profile => ("profile", [&whom[..], &job].concat(), ""),
+            Topic::Profile => {
+                (if self.off_cpu { "profile --off-cpu" } else { "profile" }, [&whom[..], &job].concat(), "")
+            }
         };
         let options = options.into_iter().filter(|(_, value)| !value.is_empty());
         let operand = ["--", operand].into_iter().filter(|_| !operand.is_empty());

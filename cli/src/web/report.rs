@@ -36,7 +36,8 @@ struct Collector<'a> {
 
 pub async fn write_report(operator: &OperatorFile, options: &WebReport) -> Result<()> {
     let (scope, answers) = (options.window.scope(), RefCell::default());
-    let label = options.label.as_ref().map(|(key, value)| format!("{key}={value}")).unwrap_or_default();
+    anyhow::ensure!(options.label.len() <= 1, "a report takes one --label");
+    let label = options.label.first().map(|(key, value)| format!("{key}={value}")).unwrap_or_default();
     let base = Question {
         from: moment_text(&scope.from),
         to: moment_text(&scope.to),

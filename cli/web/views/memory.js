@@ -23,7 +23,7 @@ export function memoryChart(report, processes, name, key, title) {
 }
 
 function growthTable(report) {
-  const judged = `Processes judged: ${report.judged}.${report.too_young ? ` Seen too briefly to judge: ${report.too_young}.` : ""}`;
+  const judged = `Processes judged: ${report.judged}.${report.too_young ? ` With too few samples in this range: ${report.too_young}.` : ""}`;
   if (report.growing.length === 0)
     return [
       el(
@@ -82,11 +82,6 @@ function heapGraph({ rows, exact }) {
   );
 }
 
-/** The command's advice for an empty report is said again by the panel, in the page's terms. */
-function withoutAdvice(report) {
-  return { ...report, notes: report.notes?.filter((note) => !note.startsWith("the agents have nothing")) };
-}
-
 export function memoryView(page) {
   const panels = [
     ["Growth", "growth", growthTable],
@@ -95,6 +90,6 @@ export function memoryView(page) {
   ];
   return {
     title: "Memory",
-    content: panels.map(([title, topic, draw]) => page.panel(title, page.ask(topic).then(withoutAdvice), draw)),
+    content: panels.map(([title, topic, draw]) => page.panel(title, page.ask(topic), draw)),
   };
 }

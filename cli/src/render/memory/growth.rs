@@ -1,8 +1,8 @@
-//! What the agents stream about their processes: `cluster growth` and `cluster collect list`.
+//! `cluster growth`
 
 use serde_json::json;
-use ubdiag_protocol::report::{GrowingHolder, GrowthReport, GrowthRow, GrowthVerdict, RulesReport};
-use ubdiag_protocol::vitals::{HolderName, Levels, Rule};
+use ubdiag_protocol::report::{GrowingHolder, GrowthReport, GrowthRow, GrowthVerdict};
+use ubdiag_protocol::vitals::{HolderName, Levels};
 
 use crate::render::frame::{coverage_json, to_ns, window_json, window_line};
 use crate::render::observed::process_json;
@@ -101,8 +101,12 @@ impl Report for GrowthReport {
             (0, _) if self.too_young == 0 => "No watched process matches. Agents watch those with the SDK or the heap sampler, and those that 'cluster collect add' names.".into(),
             (judged, growing) => format!("Growing: {growing} of {judged} watched."),
         };
-        let young =
-            (self.too_young > 0).then(|| format!("{} more have been seen too briefly to judge.", self.too_young));
+        let young = (self.too_young > 0).then(|| {
+            format!(
+                "{} more have too few samples in this window to judge. An older window must be wider.",
+                self.too_young
+            )
+        });
         let page = Page::new("ubdiag_cluster_growth").line(window_line(self.window)).coverage(&self.coverage);
         page.line(judged).lines(young).line("").table(table).lines(self.rows.iter().take(EXPLAINED).flat_map(explain))
     }
@@ -125,54 +129,5 @@ impl Report for GrowthReport {
             "window": window_json(self.window), "coverage": coverage_json(&self.coverage),
             "judged": self.judged, "too_young": self.too_young, "growing": Vec::from_iter(self.rows.iter().map(row)),
         }))
-    }
-}
-
-fn collectors(rule: &Rule) -> Vec<&'static str> {
-    rule.collectors.iter().map(|collector| collector.name()).collect()
-}
-
-impl Report for RulesReport {
-    fn page(&self) -> Page {
-        let numbers = ["Budget", "Nodes", "Processes", "Failures"].map(|header| Column::number(header, 0));
-        let mut rules =
-            Table::numbered([Column::text("Programs", 0), Column::text("Collectors", 0)].into_iter().chain(numbers));
-        let mut matches = Table::new(["Programs", "Node", "PIDs", "Failures"].map(|header| Column::text(header, 0)));
-        for (rule, nodes) in &self.rules {
-            let [processes, failures] = nodes.iter().fold([0; 2], |[pids, failures], (_, status)| {
-                [pids + status.pids.len(), failures + status.failures.len()]
-            });
-            let texts = [
-                rule.programs.clone(),
-                collectors(rule).join(","),
-                format!("{}%", (rule.max_overhead * 1e6).round() / 1e4),
-            ];
-            rules.push_numbered(
-                texts.into_iter().chain([nodes.len(), processes, failures].map(|number| number.to_string())),
-            );
-            for (node, status) in nodes {
-                let failures =
-                    Vec::from_iter(status.failures.iter().map(|(pid, failure)| format!("pid {pid}: {failure}")));
-                matches.push([
-                    rule.programs.clone(),
-                    node.clone(),
-                    Vec::from_iter(status.pids.iter().map(u32::to_string)).join(","),
-                    failures.join("; "),
-                ]);
-            }
-        }
-        let page = Page::new("ubdiag_cluster_collect").coverage(&self.coverage).line("").table(rules);
-        if matches.rows().len() > 0 { page.table(matches) } else { page }
-    }
-
-    fn json(&self) -> String {
-        let rules = self.rules.iter().map(|(rule, nodes)| {
-            let nodes = nodes.iter().map(|(node, status)| {
-                let failures = Vec::from_iter(status.failures.iter().map(|(pid, failure)| json!({ "pid": pid, "cause": failure })));
-                json!({ "node": node, "pids": status.pids, "failures": failures })
-            });
-            json!({ "program": rule.programs, "collectors": collectors(rule), "max_overhead": rule.max_overhead, "nodes": Vec::from_iter(nodes) })
-        });
-        to_json(&json!({ "coverage": coverage_json(&self.coverage), "rules": Vec::from_iter(rules) }))
     }
 }

@@ -20,15 +20,26 @@ pub struct Heap<'a> {
     style: Style<'a>,
 }
 
-fn name(row: &HeapRow, report: &HeapReport) -> String {
+/// What tells a row from the others, and stays the same from one report to the next.
+fn name(row: &HeapRow, report: &HeapReport, grouping: Option<Grouping>) -> String {
     let tid = if let Threads::One(tid) = row.threads { tid } else { 0 };
-    format!("{tid} {}", row.label(&report.frames))
+    match (grouping, row.stacks.first()) {
+        (Some(Grouping::Frame), _) => row.label(&report.frames),
+        (Some(Grouping::Raw), Some((stack, _))) => {
+            format!("{tid} {:?}", Vec::from_iter(stack.iter().map(|&frame| report.frames[frame].label())))
+        }
+        _ => format!("{tid} {}", row.label(&report.frames)),
+    }
 }
 
 impl<'a> Heap<'a> {
     pub fn new(report: &'a mut HeapReport, style: Style<'a>) -> Self {
         let mut rows = std::mem::take(&mut report.rows);
-        style.sort(&mut rows, |row| (&row.origin, row.label(&report.frames), row.usage), |row| name(row, report));
+        style.sort(
+            &mut rows,
+            |row| (&row.origin, row.label(&report.frames), row.usage),
+            |row| name(row, report, style.options.group_by),
+        );
         report.rows = rows;
         report.processes.sort_by_key(|process| std::cmp::Reverse(process.totals.current));
         Self { report, style }
@@ -67,13 +78,16 @@ impl<'a> Heap<'a> {
 
     fn table(&self) -> Table {
         let (style, has_estimates) = (&self.style, self.shown().iter().any(|row| row.doubt.is_some()));
-        let ids = [Column::number("PID", 5), Column::text("TID", 7)].into_iter().filter(|_| !style.is_of_cluster());
+        let has_threads = !style.is_of_cluster() || style.options.asks_for_threads();
+        let ids =
+            [(!style.is_of_cluster()).then(|| Column::number("PID", 5)), has_threads.then(|| Column::text("TID", 7))];
         let label = Column::text("CallStack", if style.is_of_cluster() { 0 } else { LABEL_WIDTH });
-        let mut table = style.table(ids.chain([label]), has_estimates.then(|| Column::number("Error", 10)));
+        let mut table =
+            style.table(ids.into_iter().flatten().chain([label]), has_estimates.then(|| Column::number("Error", 10)));
         for row in self.shown() {
             let (mut cells, label) = (style.about.origin_cells(&row.origin.largest), row.label(&self.report.frames));
-            if !style.is_of_cluster() {
-                cells.push(row.origin.largest.pid.to_string());
+            cells.extend((!style.is_of_cluster()).then(|| row.origin.largest.pid.to_string()));
+            if has_threads {
                 cells.push(match row.threads {
                     Threads::One(tid) => tid.to_string(),
                     Threads::Many(0) => "(many)".into(),
@@ -85,7 +99,7 @@ impl<'a> Heap<'a> {
             } else {
                 cut(&label, if style.is_of_cluster() { 80 } else { LABEL_WIDTH })
             });
-            cells.extend(style.cells(&row.origin, name(row, self.report), &row.usage));
+            cells.extend(style.cells(&row.origin, name(row, self.report, style.options.group_by), &row.usage));
             cells.extend(
                 has_estimates
                     .then(|| row.doubt.map_or("exact".into(), |doubt| format!("±{}", style.size(doubt.bytes())))),
@@ -136,7 +150,7 @@ impl<'a> Heap<'a> {
             )
         }));
         lines.push(match process.source {
-            HeapSource::Probes { spent_ns, elapsed_ns, calls, unknown_frees } => {
+            HeapSource::Probes { spent_ns, calls, unknown_frees, .. } => {
                 let earlier = if unknown_frees > 0 {
                     format!("; frees of earlier blocks: {}", count(unknown_frees))
                 } else {
@@ -146,7 +160,7 @@ impl<'a> Heap<'a> {
                     spent_ns.checked_div(calls).map_or(String::new(), |ns| format!(", {} a call", units::short_ns(ns)));
                 format!(
                     "  By probes, since the attach{earlier}. Cost to the target: {:.2}% of a core{each}",
-                    100.0 * spent_ns as f64 / elapsed_ns.max(1) as f64
+                    100.0 * overhead(&process.source).unwrap_or_default()
                 )
             }
             HeapSource::Sampler { sample_bytes } => {

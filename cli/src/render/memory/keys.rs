@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use ubdiag_protocol::report::{Breakdown, KeyRow, KeysReport};
 
 use super::{Style, usage_json};
-use crate::render::observed::origin_json;
+use crate::render::observed::{origin_json, process_table};
 use crate::render::units::{self, count};
 use crate::render::{Column, Page, Report, Table, object};
 
@@ -136,6 +136,7 @@ impl Report for Keys<'_> {
         }
         for process in self.report.processes.iter().filter(|_| !style.is_of_cluster()) {
             let own = Vec::from_iter(rows().filter(|row| row.origin.largest == *process));
+            page = page.for_csv((self.report.processes.len() > 1).then(|| process_table(process)));
             page = self.sections(page.line(format!("MemPoint Status (pid: {})", process.pid)), &own).line("");
         }
         let dropped = (self.report.dropped > 0).then(|| {

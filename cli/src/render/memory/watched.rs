@@ -5,7 +5,8 @@ use ubdiag_protocol::report::{Level, WatchedRow};
 use ubdiag_protocol::vitals::HolderName;
 
 use super::growth::{SOURCES_OF_SITES, label, stack};
-use crate::render::counters::{counted_levels, counters_json, reading, software_line};
+use crate::render::counters::{counted_levels, counters_json, software_line};
+use crate::render::reading::reading;
 use crate::render::{Column, Page, Table, units};
 
 fn holders(process: &WatchedRow, wants_keys: bool) -> impl Iterator<Item = (&HolderName, u64)> {

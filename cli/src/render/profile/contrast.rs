@@ -1,7 +1,8 @@
 //! `cluster profile --against-peers`: the functions whose share on some nodes is unlike that on the others.
 
+use anyhow::{Result, ensure};
 use serde_json::json;
-use ubdiag_protocol::report::{ProfileReport, Weight};
+use ubdiag_protocol::report::{Globs, ProfileReport, Weight};
 
 use super::functions::{Cost, Functions};
 use super::{by_function, loss_lines, percent};
@@ -51,17 +52,25 @@ impl Shares {
         let [own, peers] = totals.map(|total| total.samples as f64);
         let pooled = (self.own * own + self.peers * peers) / (own + peers);
         let error = (pooled * (1.0 - pooled) * (1.0 / own + 1.0 / peers)).sqrt();
-        self.difference().abs() >= LEAST_DIFFERENCE && self.difference().abs() > SIGNIFICANT * error
+        self.difference().abs() > SIGNIFICANT * error
     }
 }
 
 impl<'a> Contrast<'a> {
     /// `all` includes `own`.
-    pub fn new(own: &ProfileReport, all: &'a ProfileReport, options: &Sampling, about: &'a About) -> Self {
-        let processes =
-            [own, all].map(|report| report.profiles.iter().map(|profile| profile.origin.processes).sum::<u32>());
+    pub fn new(own: &ProfileReport, all: &'a ProfileReport, options: &Sampling, about: &'a About) -> Result<Self> {
         let (of_own, of_all) = (Functions::of(own, by_function), Functions::of(all, by_function));
         let totals = [of_own.total, less(of_all.total, of_own.total)];
+        ensure!(
+            totals[0].samples > 0,
+            "that node has no samples to compare; 'ubdiag timeline --node' shows what it waits for"
+        );
+        ensure!(totals[1].samples > 0, "its peers have no samples to compare with");
+        // Waits are all taken, and none sampled.
+        let (filter, is_sampled) = (Globs::from(&options.filter[..]), !options.off_cpu);
+        let differs = |shares: Shares| {
+            shares.difference().abs() >= LEAST_DIFFERENCE && (!is_sampled || shares.is_significant(totals))
+        };
         let shares = |own: Weight, all: Weight| Shares {
             own: of_own.share(own),
             peers: less(all, own).amount as f64 / totals[1].amount.max(1) as f64,
@@ -69,8 +78,7 @@ impl<'a> Contrast<'a> {
         let differ = |(key, cost): (&(String, &str), &Cost)| {
             let own = of_own.costs.get(key).copied().unwrap_or_default();
             let (alone, cumulative) = (shares(own.own, cost.own), shares(own.cumulative, cost.cumulative));
-            let is_wanted = options.filter.as_ref().is_none_or(|filter| filter.matches(&key.0));
-            (is_wanted && (alone.is_significant(totals) || cumulative.is_significant(totals))).then(|| Difference {
+            (filter.matches(&key.0) && (differs(alone) || differs(cumulative))).then(|| Difference {
                 function: key.0.clone(),
                 module: key.1.into(),
                 alone,
@@ -85,7 +93,7 @@ impl<'a> Contrast<'a> {
         };
         differences.sort_by_key(|difference| std::cmp::Reverse(rank(difference)));
         differences.truncate(options.top.unwrap_or(20));
-        Self { all, differences, totals, processes: [processes[0], processes[1] - processes[0]], about }
+        Ok(Self { all, differences, totals, processes: [own.processes(), all.processes() - own.processes()], about })
     }
 }
 

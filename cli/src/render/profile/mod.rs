@@ -6,7 +6,7 @@ mod functions;
 use std::cmp::Reverse;
 
 use serde_json::{Value, json};
-use ubdiag_protocol::report::{Frame, ListedEvent, ProfileReport, Sampled, Weight, merge_by_key};
+use ubdiag_protocol::report::{Frame, Globs, ListedEvent, ProfileReport, Sampled, Weight, merge_by_key};
 
 pub use self::contrast::Contrast;
 use self::functions::{Cost, Functions};
@@ -57,13 +57,13 @@ impl<'a> Profiled<'a> {
 
     /// Places in the functions' costs.
     fn ranked(&self) -> Vec<usize> {
-        let is_wanted = |name: &str| self.options.filter.as_ref().is_none_or(|filter| filter.matches(name));
+        let filter = Globs::from(&self.options.filter[..]);
         let mut all = Vec::from_iter(
             self.functions
                 .costs
                 .iter()
                 .enumerate()
-                .filter(|(_, ((name, _), cost))| cost.cumulative.samples > 0 && is_wanted(name)),
+                .filter(|(_, ((name, _), cost))| cost.cumulative.samples > 0 && filter.matches(name)),
         );
         all.sort_by_key(|&(_, (name, Cost { own, cumulative }))| {
             (
@@ -137,7 +137,9 @@ impl<'a> Profiled<'a> {
     fn heading(&self) -> Vec<String> {
         let (total, profiles) = (self.functions.total, &self.report.profiles);
         let what = match self.sampled {
-            Sampled::CpuTime if total.samples == 0 => "no samples; 'ubdiag timeline' shows what it waits for".into(),
+            Sampled::CpuTime if total.samples + self.report.outside == 0 => {
+                "no samples; 'ubdiag timeline' shows what it waits for".into()
+            }
             Sampled::CpuTime => {
                 format!("{} of CPU time, in {} samples", self.amount(total.amount), count(total.samples))
             }
@@ -146,7 +148,7 @@ impl<'a> Profiled<'a> {
                 format!("about {} {name}, in {} samples", self.amount(total.amount), count(total.samples))
             }
         };
-        let whose = match (&profiles[..], profiles.iter().map(|profile| profile.origin.processes).sum::<u32>()) {
+        let whose = match (&profiles[..], self.report.processes()) {
             ([only], 1) => only.origin.largest.to_string(),
             (_, processes) => format!("{processes} processes"),
         };
