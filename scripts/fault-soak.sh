@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Plants each fault ten times. `why` must name it first in nine, within 10 s of its onset, or 60 s for the leak.
+# Plants each of nine faults ten times. `why` must name it first in nine, within 10 s of its onset, or 60 s for the leak.
 # It needs root, and a machine with nothing else to do. Arguments choose among the tests of tests/tests/faults.rs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -9,7 +9,7 @@ status=0
 for fault in "${faults[@]}"; do
     times=()
     for _ in {1..10}; do
-        printed=$(cargo test --quiet --locked -p ubdiag-tests --test faults -- --nocapture "$fault" 2>&1) || echo "$printed" >&2
+        printed=$(cargo test --quiet --locked -p ubdiag-tests --test faults -- --nocapture "$fault" 2>&1) || { echo "$printed" >&2; status=1; }
         seconds=$(sed -n 's/.* after \([0-9.]*\) s$/\1/p' <<<"$printed")
         times+=("${seconds:-never}")
     done

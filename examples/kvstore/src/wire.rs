@@ -81,7 +81,11 @@ pub fn serve(listener: &TcpListener, handle: impl Fn(Message, &mut Link) -> io::
     println!("{}", listener.local_addr()?);
     std::thread::scope(|scope| {
         loop {
-            let (mut link, handle) = (Link::new(listener.accept()?.0)?, &handle);
+            let (accepted, handle) = (listener.accept().and_then(|(stream, _)| Link::new(stream)), &handle);
+            let Ok(mut link) = accepted.inspect_err(|error| eprintln!("cannot accept a connection: {error}")) else {
+                std::thread::sleep(std::time::Duration::from_secs(1));
+                continue;
+            };
             scope.spawn(move || -> io::Result<()> {
                 loop {
                     let message = link.receive()?;

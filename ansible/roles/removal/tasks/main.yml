@@ -1,12 +1,19 @@
 ---
+- name: Find the cluster
+  ansible.builtin.include_role: {name: common, tasks_from: find_admin}
+
+- name: Check that the cluster can be told, since this host would stay missing in it for good
+  ansible.builtin.assert:
+    that: ubdiag_admin_host | length > 0 or ansible_check_mode
+    fail_msg: No host of the group ubdiag_coordinators answers 'ubdiag cluster status', so nothing is removed
+    quiet: true
+  when: ubdiag_installed.stat.exists and groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all)
+
 - name: Stop the agent, which sends its last calls
   ansible.builtin.systemd:
     name: ubdiag-agent
     state: stopped
   when: ubdiag_installed.stat.exists
-
-- name: Find the cluster
-  ansible.builtin.include_role: {name: common, tasks_from: find_admin}
 
 - name: Read the names of this host's admin and operator  # noqa: command-instead-of-module
   ansible.builtin.command:
