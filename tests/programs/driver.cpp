@@ -334,6 +334,7 @@ const std::map<std::string, std::function<std::string()>> kCommands = {
          }).detach();
      })},
     {"close-descriptors", Ok([] { closefrom(3); })},
+    {"clear-environment", Ok([] { clearenv(); })},
     {"init",
      [] {
          UbDiag::PerfConfig config;

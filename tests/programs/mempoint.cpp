@@ -1,6 +1,7 @@
 // MemPoints with keys of its own. It reads "COMMAND [COUNT]" lines, and answers each with one.
 #define UBDIAG_MEM_DEF_FILE "mempoint.def"
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <ubdiag/object_mem_point.h>
@@ -113,6 +114,14 @@ static size_t Fork() {
     std::exit(0);
 }
 
+// Leaves no address space for a board, and returns the id that a key then gets.
+static uint32_t Starve() {
+    const rlimit limit = {1, RLIM_INFINITY};
+    setrlimit(RLIMIT_AS, &limit);
+    MemPoint::TrackBuffer(Key::BUFFER, nullptr, 8);
+    return ubdiag_mem_key("Own", "Buffer");
+}
+
 static double Time(size_t threadCount) {
     constexpr int pairs = 10000000;
     std::atomic<int64_t> spentNs = 0;
@@ -145,6 +154,9 @@ int main() {
         if (command == "renew") held.back() = MemPoint::TrackBuffer(Key::HOSTILE, nullptr, 1);
         if (command == "moves") Moves();
         if (command == "containers") answer = std::to_string(Containers());
+        if (command == "wide") answer = std::to_string(UbDiag::GetContainerHeapSize(std::wstring(count, L'x')));
+        if (command == "region") ubdiag_set_region(argument.c_str());
+        if (command == "starve") answer = std::to_string(Starve());
         if (command == "fields") Fields();
         if (command == "threads") Threads(count);
         if (command == "signals") answer = std::to_string(Signals());

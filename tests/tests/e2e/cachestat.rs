@@ -101,6 +101,7 @@ fn each_level_has_its_figures_or_says_why_not() {
     );
     let csv = only_csv(&host, "ubdiag_cachestat_");
     assert!(csv[1] == lines[2] && csv[4] == ["", "IPC", "Eff.Freq(GHz)", "GIPS"]);
+    assert!(csv[7][1] == "CpuTime(ns)" && csv[8][1].parse::<u64>().is_ok());
     host.ubdiag("cachestat --pid 1 --cache-levels L2").fails_with("choose from L1-dcache");
     host.ubdiag("memstat --all").fails_with("observes whole processes");
 }

@@ -223,6 +223,24 @@ fn the_region_comes_from_the_flag_the_variable_or_the_file_in_that_order() {
 }
 
 #[test]
+fn a_program_keeps_its_region_when_it_clears_its_environment() {
+    let host = Host::started();
+    let mut driver = host.driver("app");
+    for command in ["record 0 5", "clear-environment", "record 0 5"] {
+        driver.ask(command);
+        ubdiag_tests::sleep_ms(1100);
+    }
+    assert_eq!(ubdiag_tests::sum(&host.show(""), "ticks"), 2);
+}
+
+#[test]
+fn a_list_that_is_given_twice_has_both_parts() {
+    let host = Host::started();
+    ["a", "b", "c"].iter().for_each(|name| drop(host.drive(name, &["record 0 5"])));
+    assert_eq!(ubdiag_tests::sum(&host.show("--program a --program b"), "ticks"), 2);
+}
+
+#[test]
 fn names_stay_text_in_tables_csv_and_json() {
     let host = Host::started();
     let names = ["存储.读", "a,\"b\"", "=1+1", "@x", "\x1b[2Jx\ny", "\u{9b}\u{202e}z", "قراءة"];

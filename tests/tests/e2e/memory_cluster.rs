@@ -103,6 +103,8 @@ fn a_rule_probes_matching_programs_and_lists_its_failures() {
         wait_for(vec![("\"a\"".to_owned(), false), ("\"b\"".to_owned(), true)], failures);
         let ledger = obey(&mut program, &["family"]);
         wait_for(ledger, || heap::sites(&cluster.json("memstat")));
+        let by_thread = cluster.json("memstat --group-by raw");
+        assert!(list(&by_thread, "rows").iter().all(|row| row["processes"] == 1), "{by_thread}");
         assert!(notes(&cluster.json("memstat")).contains("on b: not observed: no malloc"));
         cluster.run("collect remove heap*").success();
         wait_until(|| !crate::memstat_probes::has_breakpoints(&program));

@@ -183,3 +183,15 @@ fn real_readers_open_the_files() {
     let titles = "/usr/bin/python3 -c \"import xml.etree.ElementTree as x; print(*(t.text for t in x.parse('heap.svg').iterfind('.//{*}title')))\"";
     assert!(line(titles).join(" ").contains("chain5 (1,600,000 bytes"));
 }
+
+#[test]
+fn rows_that_share_a_frame_have_no_rate_while_idle_and_the_file_outlives_a_reader_that_leaves() {
+    let host = Host::local("here");
+    let mut program = start_sampled(&host, "--sample-bytes 1", &heap::with_glibc());
+    obey(&mut program, &["overlap", "chain 10", "new", "family"]);
+    let memstat = format!("memstat --pid {} --interval 100 --duration 1s", program.pid());
+    let text = host.ubdiag(&format!("{memstat} --group-by raw --show alloc_rate --top 1000")).success();
+    let rates = Vec::from_iter(text.split_whitespace().filter(|word| word.ends_with("/s")));
+    assert!(!rates.is_empty() && rates.iter().all(|&rate| rate == "0/s"), "{text}");
+    host.shell(&format!("$UBDIAG {memstat} -o heap.folded | head -1; grep chain5 heap.folded")).success();
+}

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use ubdiag_tests::heap::start;
 use ubdiag_tests::process::run;
-use ubdiag_tests::{Host, Process, list, needs_root, number, sleep_ms, stage, wait_until};
+use ubdiag_tests::{Cluster, Host, Process, list, needs_root, number, sleep_ms, stage, wait_until};
 
 pub fn program(host: &Host) -> String {
     stage::compile("mempoint", &["-g", "mempoint.cpp"]);
@@ -51,6 +51,25 @@ fn counts_are_exact_and_include_what_happened_before_anyone_looked() {
     assert_eq!(fields, ["flag 1 0", "user 32 0", "query 32 101", "a_name_that_is_ 24 40", "pool 8 3000"]);
     assert_eq!(breakdown["padding"], 7);
     assert!(host.shm_files().is_empty(), "no region is needed");
+    assert_eq!(["wide 3", "wide 9"].map(|command| program.ask(command)), ["0", "40"]);
+}
+
+#[test]
+fn without_memory_a_key_has_an_id_still_so_that_it_is_not_looked_up_for_each_object() {
+    let host = Host::local("here");
+    assert_eq!(start(&mut host.command(&program(&host))).ask("starve"), u32::MAX.to_string());
+}
+
+#[test]
+fn the_agent_of_the_region_that_a_program_chooses_watches_its_objects() {
+    let host = Host::local("here");
+    let mut program = start(host.command(&program(&host)).env("UBDIAG_SHM_PATH", format!("{}_other", host.region)));
+    program.ask("hold 1");
+    program.ask(&format!("region {}", host.region));
+    let (cluster, _coordinator) = Cluster::found(&host);
+    let _agent = cluster.add_agent(&host, "");
+    let report = cluster.json("mempoint");
+    assert!(row(&report, "Buffer")["current"] == 4096 && report["notes"].to_string().contains("ages"), "{report}");
 }
 
 #[test]

@@ -93,6 +93,24 @@ fn only_the_page_itself_with_the_secret_is_answered() {
 }
 
 #[test]
+fn another_local_user_can_neither_ask_nor_read_the_secret() {
+    ubdiag_tests::needs_root!();
+    let host = Host::local("here");
+    let (cluster, _coordinator) = Cluster::found(&host);
+    let (server, address) = cluster.ui();
+    let (origin, secret) = address.trim_end_matches('/').rsplit_once('/').unwrap();
+    let (port, pid) = (origin.rsplit(':').next().unwrap(), server.pid());
+    let script = format!(
+        "exec 3<>/dev/tcp/127.0.0.1/{port}; printf 'GET / HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n' >&3; \
+         cat - /proc/{pid}/cmdline /proc/{pid}/environ {} <&3",
+        cluster.file.display()
+    );
+    let seen = ubdiag_tests::process::run(host.command_as(65534, "bash").args(["-c", &script]));
+    assert!(seen.stdout.contains(" 403 ") && !seen.stdout.contains(secret), "{seen:?}");
+    assert_eq!(seen.stderr.matches("Permission denied").count(), 2, "{seen:?}");
+}
+
+#[test]
 fn the_memory_view_shows_growth_keys_and_the_heap() {
     let host = Host::local("here");
     let (cluster, _coordinator) = Cluster::found(&host);

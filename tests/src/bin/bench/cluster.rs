@@ -94,7 +94,10 @@ pub fn queries() {
     figure("  nodes", command_ms(9, cluster.command("cluster nodes")), "ms");
     at_most("coordinator's peak memory", mib(coordinator.memory("VmHWM")), "MiB", 1024.0);
     drop(coordinator);
-    let (began, _coordinator) = (Instant::now(), host.coordinator(""));
+    let (began, coordinator) = (Instant::now(), host.coordinator("--metrics 127.0.0.1:0 --metrics-by rack"));
     wait_for(Value::from(NODES + 1), || cluster.json("status")["coverage"]["reporting"].take());
     at_most("from a restart after kill -9 until all report", began.elapsed().as_secs_f64(), "s", 10.0);
+    sleep_ms(10_000);
+    println!("with all 2,000 histograms");
+    crate::web::time_scrapes(&coordinator);
 }

@@ -78,5 +78,9 @@ fn large_debug_information() {
         figure("  agent CPU, with the heap sampler", 100.0 * cpu_share(&agent, || sleep_ms(10_000)), "%");
         figure("  its peak memory", mib(agent.memory("VmHWM")), "MiB");
         ["profile", "memstat"].iter().for_each(|words| observe(&host, words, &program));
+        let _others = [(); 3].map(|()| Process::spawn(&mut host.command("./bulky")));
+        let observer = Process::attached(&mut host.ubdiag_command("profile --program bulky --json --duration 1h"));
+        sleep_ms(3000);
+        figure("  peak memory of a profile of four such processes", mib(observer.memory("VmHWM")), "MiB");
     }
 }

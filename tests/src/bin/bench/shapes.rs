@@ -53,7 +53,8 @@ fn latency_ns(random: &mut fastrand::Rng) -> u64 {
 }
 
 pub fn run() {
-    for (shape, nodes) in SHAPES.iter().flat_map(|shape| [(shape, 100), (shape, 1000)]) {
+    let sizes = SHAPES.iter().flat_map(|shape| [(shape, 100), (shape, 1000)]);
+    for (shape, nodes) in sizes.chain([(&SHAPES[0], 10_000)]) {
         let (mut random, all) = (fastrand::Rng::with_seed(1), (shape.series)(nodes));
         let rows =
             Vec::from_iter((0..97).map(|_| Row::new(0, &Stats::of((0..shape.calls).map(|_| latency_ns(&mut random))))));
