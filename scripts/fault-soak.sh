@@ -9,8 +9,13 @@ status=0
 for fault in "${faults[@]}"; do
     times=()
     for _ in {1..10}; do
-        printed=$(cargo test --quiet --locked -p ubdiag-tests --test faults -- --nocapture "$fault" 2>&1) || { echo "$printed" >&2; status=1; }
+        printed=$(cargo test --quiet --locked -p ubdiag-tests --test faults -- --nocapture "$fault" 2>&1) && passed=true || passed=false
         seconds=$(sed -n 's/.* after \([0-9.]*\) s$/\1/p' <<<"$printed")
+        if ! $passed; then
+            echo "$printed" >&2
+            # A fault that is never named counts among the ten. Any other failure fails the soak.
+            [ -z "$seconds" ] || status=1
+        fi
         times+=("${seconds:-never}")
     done
     limit=10

@@ -129,6 +129,11 @@ fails grep ubd1_ "$work/all.log"
 
 step "Removal keeps only the history, which an install brings back, until it is purged"
 left() { for number in {1..7}; do on "$number" 'find /etc /usr /var/lib /var/cache /run /dev/shm /root -iname "*ubdiag*" -prune ! -path /root/.config/ubdiag; pgrep -x ubdiag; true'; done | xargs; }
+for number in 1 2 3; do on $number systemctl stop ubdiag-coordinator; done
+fails play ansible/playbooks/remove.yml --limit a7
+[ -n "$(installed 7)" ]
+for number in 1 2 3; do on $number systemctl start --no-block ubdiag-coordinator; done
+eventually reporting 'a4 a5 a6 a7'
 play ansible/playbooks/remove.yml --limit a7
 reporting 'a4 a5 a6'
 play ansible/playbooks/remove.yml

@@ -75,8 +75,8 @@ struct Watcher {
     page: ControlPage,
     /// The minor number of the device that memfds are on.
     memfd_device: u32,
-    /// For each locked memfd, whether it is a board of this region.
-    memfds: HashMap<u64, bool>,
+    /// For each locked memfd, whether it is a board of this region, and how many updates have seen it.
+    memfds: HashMap<u64, (bool, u64)>,
     processes: BTreeMap<u32, Watched>,
 }
 
@@ -188,19 +188,18 @@ impl Watcher {
         let (region, mut counts) = (Name::new(self.region.name().as_bytes()), HashMap::new());
         self.memfds.retain(|&inode, _| locks.contains_key(&(self.memfd_device, inode)));
         for (&(_, inode), &pid) in locks.iter().filter(|((device, _), _)| *device == self.memfd_device) {
-            if !self.memfds.contains_key(&inode)
+            let (is_ours, updates) = self.memfds.entry(inode).or_default();
+            *updates += 1;
+            // A board may be in the making, and its program may choose its region later. Both get less likely with time.
+            if updates.is_power_of_two()
                 && let Ok(process) = Process::open(pid)
             {
-                let boards = [BoardSubject::MemPoint, BoardSubject::Heap]
+                let mut boards = [BoardSubject::MemPoint, BoardSubject::Heap]
                     .into_iter()
                     .flat_map(|subject| Board::find(&process, subject, &[]).unwrap_or_default());
-                let board = boards.into_iter().find(|board| board.inode == inode);
-                // One that is not there yet may be in the making, in a process that has just begun.
-                if board.is_some() || process.cpu_time().is_some_and(|time| time > Duration::from_secs(1)) {
-                    self.memfds.insert(inode, board.is_some_and(|board| board.region == region));
-                }
+                *is_ours = boards.any(|board| board.inode == inode && board.region == region);
             }
-            if self.memfds.get(&inode) == Some(&true) {
+            if *is_ours {
                 *counts.entry(pid).or_default() += 1;
             }
         }

@@ -12,7 +12,7 @@ use super::{Lifetime, values};
 
 #[derive(Args)]
 pub struct Daemon {
-    /// A TOML file whose keys are these options. The command line goes ahead of it
+    /// A TOML file whose keys are these options, with labels under [label]. The command line goes ahead of it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// A token from 'ubdiag cluster token'. It is needed only once

@@ -9,6 +9,8 @@ use toml::{Table, Value};
 /// These do something once, and would do it at every start.
 const NOT_SETTINGS: [&str; 5] = ["config", "recover", "new-admin", "duration", "help"];
 
+const LABELS: &str = "several labels go under a line [label], each as key = \"value\"";
+
 /// `typed_labels` are the keys that the command line gives.
 pub fn options(path: &Path, command: &clap::Command, typed_labels: &[&str]) -> Result<Vec<OsString>> {
     let read = || {
@@ -55,6 +57,10 @@ fn parse(text: &str, command: &clap::Command, typed_labels: &[&str]) -> Result<V
                 .filter(|(name, _)| !typed_labels.contains(&name.as_str()))
                 .map(|(name, value)| Ok(format!("{name}={}", plain(name, value)?)))
                 .collect::<Result<_>>()?,
+            Value::Array(_) if option == "label" => bail!("{LABELS}"),
+            Value::String(text) if option == "label" && text.contains(',') && text.matches('=').count() > 1 => {
+                bail!("{LABELS}")
+            }
             value => vec![plain(&key, &value)?],
         };
         words.extend(values.into_iter().map(|value| format!("--{option}={value}").into()));
@@ -98,6 +104,9 @@ mod tests {
         assert!(of_agent("nmae = 'a'").unwrap_err().starts_with("unknown key nmae; the keys are data-dir, name"));
         assert!(of_agent("[label]\nversion = 1.10").unwrap_err().contains("version must be text"));
         assert!(of_agent("[label]\njoin = 'secret'").unwrap_err().starts_with("join stands under [label]"));
+        for text in ["label = ['a=1', 'b=2']", "label = 'a=1,b=2'"] {
+            assert_eq!(of_agent(text).unwrap_err(), LABELS);
+        }
         let error = of_agent("\njoin = ubd1_secret").unwrap_err();
         assert!(error.starts_with("line 2: ") && !error.contains("secret"), "{error}");
     }

@@ -55,7 +55,6 @@ impl Kind {
             "gz" | "pb" | "pprof" | "prof" => Some(Self::Pprof),
             "svg" => Some(Self::FlameGraph),
             "folded" | "collapsed" => Some(Self::Folded),
-            "json" => None,
             _ => name.contains("callgrind").then_some(Self::Callgrind),
         }
     }
@@ -74,7 +73,7 @@ pub fn checked_path(text: &str) -> Result<PathBuf, String> {
 }
 
 pub fn trace_path(text: &str) -> Result<PathBuf, String> {
-    if Kind::of(text.as_ref()).is_some() {
+    if !text.ends_with(".json") && Kind::of(text.as_ref()).is_some() {
         Err("a timeline is written as .json; 'ubdiag profile' writes that kind".into())
     } else {
         checked_path(text)

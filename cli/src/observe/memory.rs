@@ -62,6 +62,10 @@ impl View for Memstat<'_> {
         }
     }
 
+    fn exports(&self) -> bool {
+        self.0.output.is_some()
+    }
+
     fn standing_advice(&self) -> &'static str {
         "probe it with --program GLOB --duration 10s, start it under 'ubdiag run --heap', or add a rule with 'cluster collect add'"
     }

@@ -35,6 +35,10 @@ pub trait View {
     fn take_own(&mut self, _: Option<Findings>) -> Result<()> {
         Ok(())
     }
+    /// Whether its last report also goes to a file.
+    fn exports(&self) -> bool {
+        false
+    }
     /// How programs come to be in the cluster's report without a job.
     fn standing_advice(&self) -> &'static str {
         "name one with --program"
@@ -157,7 +161,9 @@ impl<'a, V: View> Session<'a, V> {
 
     async fn standing(&mut self) -> Result<()> {
         let answer = self.place.ask(Step::Standing(Box::new(self.observation.clone()))).await?;
-        if answer.observed.processes == 0 {
+        let is_explained =
+            answer.window.is_some() && answer.coverage.as_ref().is_some_and(|coverage| !coverage.notes.is_empty());
+        if answer.observed.processes == 0 && !is_explained {
             self.advise(format!("the agents have nothing on a matching process; {}", self.view.standing_advice()));
         }
         self.show(answer, true)
@@ -246,7 +252,13 @@ impl<'a, V: View> Session<'a, V> {
                 if self.view.style().redraws {
                     self.output.repeat();
                 }
-                self.show(answer, false)?;
+                match self.show(answer, false) {
+                    // The file is still to cover the whole time.
+                    Err(error) if error.is::<render::ReaderLeft>() && duration.is_some() && self.view.exports() => {
+                        due = None
+                    }
+                    shown => shown?,
+                }
                 due = due
                     .zip(interval)
                     .map(|(due, interval)| (due + interval).max(began.elapsed() + interval / 2))

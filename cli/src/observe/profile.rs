@@ -70,7 +70,7 @@ impl View for Profile<'_> {
             Some(own) => {
                 ensure!(own.processes() > 0, "no matching process runs on that node");
                 ensure!(all.processes() > own.processes(), "there are no peers: no other node runs a matching process");
-                output.emit(&Contrast::new(own, &all, self.options, about)?)
+                Contrast::new(own, &all, self.options, about).and_then(|contrast| output.emit(&contrast))
             }
             None => output.emit(&Profiled::new(&all, &sampled, self.options, about)),
         };

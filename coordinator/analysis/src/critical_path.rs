@@ -11,7 +11,7 @@
 use std::collections::HashMap;
 
 /// What converting one host's clock readings at different moments can amount to.
-pub const JITTER_NS: u64 = 2000;
+const JITTER_NS: u64 = 2000;
 /// A server ends its stage after it has sent the reply, so the caller's may end first.
 const LATE_END_NS: u64 = 50_000;
 const FAR_SHORTER: u64 = 20;
@@ -183,8 +183,25 @@ impl Nesting {
     }
 }
 
+/// The stages that the path runs through: the entry, and where no stage is around them all, those that follow each other.
+/// `spans` are by start.
+pub fn roots(spans: &[Span], parents: &[Option<usize>]) -> Vec<usize> {
+    let Some(entry) = entry(spans) else { return Vec::new() };
+    let (mut roots, mut reached_ns) = (vec![entry], spans[entry].end_ns());
+    for (place, span) in spans.iter().enumerate().filter(|&(place, _)| place != entry && parents[place].is_none()) {
+        // A stage of a microsecond may have ended before the entry, which is only the first as far as the clocks tell.
+        if span.end_ns() <= spans[entry].start_ns {
+            roots.push(place);
+        } else if span.start_ns.saturating_add(span.duration_ns.min(JITTER_NS)) >= reached_ns {
+            roots.push(place);
+            reached_ns = span.end_ns();
+        }
+    }
+    roots
+}
+
 /// Where the request came in: the longest of the stages that may have been the first, as far as the clocks tell.
-pub fn entry(spans: &[Span]) -> Option<usize> {
+fn entry(spans: &[Span]) -> Option<usize> {
     let is_called = |inner: &Span| {
         spans.iter().any(|outer| {
             outer.peer == Some(Peer::Node(inner.node)) && !outer.shares_process(inner) && outer.covers_start_of(inner)
@@ -409,5 +426,20 @@ mod tests {
             Nesting::default().parents(&[get, locate, transfer, read, span(4, 1, start_ns, 190, None)])[4]
         };
         assert_eq!([176_000, 25_000_000].map(parent_of_a_lookup_at), [Some(1), Some(3)]);
+    }
+
+    #[test]
+    fn stages_of_a_microsecond_that_follow_each_other_are_all_on_the_path() {
+        let stage = |start_ns, duration_ns| Span {
+            start_ns,
+            duration_ns,
+            clock_bound_ns: 0,
+            node: 0,
+            pid: 1,
+            kind: 0,
+            peer: None,
+        };
+        let spans = [stage(0, 1080), stage(1080, 1710), stage(2790, 500)];
+        assert_eq!(roots(&spans, &[None; 3]), [1, 0, 2]);
     }
 }

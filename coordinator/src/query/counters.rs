@@ -37,7 +37,7 @@ pub fn counters(
     let left_out = tracks.len() - observed.processes as usize;
     coverage.notes.extend((left_out > 0).then(|| {
         format!(
-            "{left_out} processes have too few samples in this window and are left out; an older window must be wider"
+            "{left_out} processes have too few samples in this window and are left out: they are new, or it is old and narrow"
         )
     }));
     Ok(ObservedNodes { observed, coverage, window: Some(plan.window) })
@@ -70,7 +70,7 @@ fn a_process_and_its_successor_keep_one_core_busy_and_two_at_once_two() {
         for second in (0..=600_u64).step_by(2) {
             let process = |(pid, life): (u32, &std::ops::RangeInclusive<u64>)| {
                 let ns = second.checked_sub(*life.start()).filter(|_| life.contains(&second))? * SECOND_NS;
-                let software = Software { task_clock_ns: Some(ns), ..Software::default() };
+                let software = Software { task_clock_ns: Some(ns), throttled_ns: Some(ns / 2), ..Software::default() };
                 let counters = Some(Counters { elapsed_ns: ns, software, levels: Vec::new() });
                 Some(ProcessVitals { pid, counters, ..ProcessVitals::default() })
             };
@@ -83,7 +83,9 @@ fn a_process_and_its_successor_keep_one_core_busy_and_two_at_once_two() {
         let nodes = store.nodes();
         let tracks = Vec::from_iter(nodes["n"].tracks.iter().map(|track| ((), track)));
         let all = aligned(&tracks, |()| (), Window { from: 100, to: u64::MAX });
-        all[0].1.beside(&all[1].1).busy_cores()
+        let sum = all[0].1.beside(&all[1].1);
+        assert_eq!(sum.software.throttled_ns, Some(sum.elapsed_ns / 2));
+        sum.busy_cores()
     };
     assert_eq!([cores([0..=350, 350..=600]), cores([0..=600, 0..=600])], [Some(1.0), Some(2.0)]);
 }

@@ -329,17 +329,11 @@ fn waterfall<'a>(trace: &'a Captured, all_spans: &mut Spans<'a>) -> Trace {
     let within =
         |parent: Option<usize>| Vec::from_iter((0..spans.len()).rev().filter(|&place| parents[place] == parent));
     let (mut critical_ns, mut stages) = (vec![0; spans.len()], Vec::new());
-    // With no stage around them all, the path runs through those that follow each other.
-    let (entry, mut reached_ns) = (critical_path::entry(&spans), 0);
-    for root in entry.into_iter().chain(within(None).into_iter().rev().filter(|&root| Some(root) != entry)) {
-        let Span { start_ns, duration_ns, .. } = spans[root];
-        if start_ns.saturating_add(duration_ns.min(critical_path::JITTER_NS)) >= reached_ns {
-            reached_ns = start_ns.saturating_add(duration_ns);
-            critical_ns
-                .iter_mut()
-                .zip(critical_path::shares(&spans, &parents, root))
-                .for_each(|(ns, share)| *ns += share.ns);
-        }
+    for root in critical_path::roots(&spans, &parents) {
+        critical_ns
+            .iter_mut()
+            .zip(critical_path::shares(&spans, &parents, root))
+            .for_each(|(ns, share)| *ns += share.ns);
     }
     let mut unseen = Vec::from_iter(within(None).into_iter().map(|place| (place, None)));
     while let Some((place, parent)) = unseen.pop() {

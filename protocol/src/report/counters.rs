@@ -226,7 +226,11 @@ impl Counters {
     pub fn within(&self, running_ns: u64, whole_ns: u64) -> Self {
         let factor = running_ns as f64 / self.elapsed_ns.max(1) as f64;
         let scale = |count, _| (count as f64 * factor).round() as u64;
-        Self { elapsed_ns: whole_ns, ..self.with(self, scale, |tally, _| tally.with(tally, scale)) }
+        let mut all = Self { elapsed_ns: whole_ns, ..self.with(self, scale, |tally, _| tally.with(tally, scale)) };
+        // It is not summed between processes, so it keeps its share of the time.
+        let share = ratio(self.software.throttled_ns, Some(self.elapsed_ns));
+        all.software.throttled_ns = share.map(|share| (share * whole_ns as f64).round() as u64);
+        all
     }
 
     /// Of two processes at the same time.

@@ -193,5 +193,7 @@ fn rows_that_share_a_frame_have_no_rate_while_idle_and_the_file_outlives_a_reade
     let text = host.ubdiag(&format!("{memstat} --group-by raw --show alloc_rate --top 1000")).success();
     let rates = Vec::from_iter(text.split_whitespace().filter(|word| word.ends_with("/s")));
     assert!(!rates.is_empty() && rates.iter().all(|&rate| rate == "0/s"), "{text}");
+    let began = std::time::Instant::now();
     host.shell(&format!("$UBDIAG {memstat} -o heap.folded | head -1; grep chain5 heap.folded")).success();
+    assert!(began.elapsed().as_secs() >= 1, "it measures for the whole duration");
 }

@@ -65,9 +65,11 @@ fn the_agent_of_the_region_that_a_program_chooses_watches_its_objects() {
     let host = Host::local("here");
     let mut program = start(host.command(&program(&host)).env("UBDIAG_SHM_PATH", format!("{}_other", host.region)));
     program.ask("hold 1");
-    program.ask(&format!("region {}", host.region));
     let (cluster, _coordinator) = Cluster::found(&host);
     let _agent = cluster.add_agent(&host, "");
+    assert!(list(&cluster.json("mempoint"), "rows").is_empty());
+    program.ask(&format!("region {}", host.region));
+    wait_until(|| !list(&cluster.json("mempoint"), "rows").is_empty());
     let report = cluster.json("mempoint");
     assert!(row(&report, "Buffer")["current"] == 4096 && report["notes"].to_string().contains("ages"), "{report}");
 }

@@ -2,12 +2,19 @@
 - name: Find the cluster
   ansible.builtin.include_role: {name: common, tasks_from: find_admin}
 
+# When all of them go, they stay members, so that the cluster comes back with its history.
+- name: See whether coordinators remain
+  ansible.builtin.set_fact:
+    ubdiag_leaves_coordinators: "{{ groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all) }}"
+
 - name: Check that the cluster can be told, since this host would stay missing in it for good
   ansible.builtin.assert:
     that: ubdiag_admin_host | length > 0 or ansible_check_mode
-    fail_msg: No host of the group ubdiag_coordinators answers 'ubdiag cluster status', so nothing is removed
+    fail_msg: >-
+      No host of the group ubdiag_coordinators answers 'ubdiag cluster status', so nothing is removed.
+      If the cluster is gone, include them in the play
     quiet: true
-  when: ubdiag_installed.stat.exists and groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all)
+  when: ubdiag_installed.stat.exists and ubdiag_leaves_coordinators
 
 - name: Stop the agent, which sends its last calls
   ansible.builtin.systemd:
@@ -28,11 +35,9 @@
     cmd: "{{ ubdiag_cluster }} remove {{ item | quote }}"
   delegate_to: "{{ ubdiag_admin_host or inventory_hostname }}"
   vars:
-    # When all of them go, they stay members, so that the cluster comes back with its history.
-    leaves_others: "{{ groups['ubdiag_coordinators'] is not subset(ansible_play_hosts_all) }}"
     member: "{{ [ubdiag_advertised] * ('ubdiag_coordinators' in group_names) }}"
     operators: "{{ ubdiag_names.stdout_lines if 'ubdiag_coordinators' in group_names or 'ubdiag_operators' in group_names else [] }}"
-  loop: "{{ [inventory_hostname] * ('ubdiag_agents' in group_names) + (member + operators) * leaves_others }}"
+  loop: "{{ [inventory_hostname] * ('ubdiag_agents' in group_names) + (member + operators) * ubdiag_leaves_coordinators }}"
   when: ubdiag_admin_host | length > 0 and ubdiag_installed.stat.exists
   register: ubdiag_retired
   changed_when: ubdiag_retired.rc == 0

@@ -103,7 +103,7 @@ impl Report for GrowthReport {
         };
         let young = (self.too_young > 0).then(|| {
             format!(
-                "{} more have too few samples in this window to judge. An older window must be wider.",
+                "{} more have too few samples in this window to judge: they are new, or it is old and narrow.",
                 self.too_young
             )
         });

@@ -14,6 +14,7 @@ use crate::render::{Column, Page, Report, Table};
 /// In standard errors. With hundreds of functions, chance then shows one in about a hundred reports.
 const SIGNIFICANT: f64 = 4.0;
 const LEAST_DIFFERENCE: f64 = 0.01;
+const MORE_SAMPLES: &str = "raise --frequency or --duration";
 
 /// Shares of a profile.
 #[derive(Clone, Copy)]
@@ -63,9 +64,9 @@ impl<'a> Contrast<'a> {
         let totals = [of_own.total, less(of_all.total, of_own.total)];
         ensure!(
             totals[0].samples > 0,
-            "that node has no samples to compare; 'ubdiag timeline --node' shows what it waits for"
+            "that node has no samples; {MORE_SAMPLES}, or see what it waits for with --off-cpu"
         );
-        ensure!(totals[1].samples > 0, "its peers have no samples to compare with");
+        ensure!(totals[1].samples > 0, "its peers have no samples; {MORE_SAMPLES}");
         // Waits are all taken, and none sampled.
         let (filter, is_sampled) = (Globs::from(&options.filter[..]), !options.off_cpu);
         let differs = |shares: Shares| {
@@ -99,26 +100,35 @@ impl<'a> Contrast<'a> {
 
 impl Report for Contrast<'_> {
     fn page(&self) -> Page {
-        let headers = [("Self(%)", 0), ("Peers(%)", 0), ("Difference", 0), ("Cum(%)", 1), ("PeersCum(%)", 1)];
+        let headers = [
+            ("Self(%)", 0),
+            ("Peers(%)", 0),
+            ("Difference", 0),
+            ("Cum(%)", 1),
+            ("PeersCum(%)", 1),
+            ("CumDifference", 0),
+        ];
         let columns = headers.map(|(header, rank)| Column::number(header, 0).flexible(rank));
         let mut table = Table::numbered(
             columns.into_iter().chain([Column::text("Module", 0).flexible(2), Column::text("Function", 0)]),
         );
         for Difference { function, module, alone, cumulative } in &self.differences {
-            let difference = format!("{:+.2}", 100.0 * alone.difference());
+            let [difference, of_cumulative] =
+                [alone, cumulative].map(|shares| format!("{:+.2}", 100.0 * shares.difference()));
             table.push_numbered([
                 percent(alone.own),
                 percent(alone.peers),
                 difference,
                 percent(cumulative.own),
                 percent(cumulative.peers),
+                of_cumulative,
                 module.clone(),
                 function.clone(),
             ]);
         }
         let [own, peers] = [0, 1].map(|side| count(self.totals[side].samples / u64::from(self.processes[side].max(1))));
         let heading = format!(
-            "Samples of each process: {own} on the chosen node, and {peers} on its {} peers",
+            "Samples of each process: {own} on the chosen node, and {peers} on its peers ({})",
             self.processes[1]
         );
         let page = self.about.page(["ubdiag_cluster_profile"; 2]).line(heading).line("");
