@@ -197,7 +197,7 @@ impl Watcher {
                 let mut boards = [BoardSubject::MemPoint, BoardSubject::Heap]
                     .into_iter()
                     .flat_map(|subject| Board::find(&process, subject, &[]).unwrap_or_default());
-                *is_ours = boards.any(|board| board.inode == inode && board.region == region);
+                *is_ours = boards.find(|board| board.inode == inode).map_or(*is_ours, |board| board.region == region);
             }
             if *is_ours {
                 *counts.entry(pid).or_default() += 1;

@@ -8,9 +8,9 @@ use ubdiag_coordinator::history::{Accepted, Attendance, History, NodeInfo, Timel
 use ubdiag_protocol::batch::Row;
 use ubdiag_protocol::report::Series;
 use ubdiag_protocol::summary::Stats;
-use ubdiag_tests::{Cluster, Host};
+use ubdiag_tests::{Cluster, Host, sleep_ms};
 
-use crate::{at_most, figure, mib};
+use crate::{at_most, cpu_share, figure, mib};
 
 const NODES: usize = 1000;
 const HOUR: u64 = 3600;
@@ -109,6 +109,8 @@ pub fn run() {
     println!("{NODES} nodes, {} blocks", history.view().catalog.roots().count());
     drop(history);
     let coordinator = host.coordinator("");
+    // It first rolls up what has come due, which here is hours of data that would never be due at once.
+    while cpu_share(&coordinator, || sleep_ms(12_000)) > 0.01 {}
     crate::cluster::time_queries(&cluster, "24h");
     at_most("coordinator's peak memory", mib(coordinator.memory("VmHWM")), "MiB", 1024.0);
 }
