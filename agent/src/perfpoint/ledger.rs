@@ -65,6 +65,19 @@ pub(super) struct Reported {
 }
 
 impl Reported {
+    pub fn packed(&Stats { level, counts, ref histogram }: &Stats) -> Self {
+        let mut bytes = Vec::new();
+        packed::pack(histogram, &mut bytes);
+        Self { stats: Stats { level, counts, ..Stats::default() }, packed: bytes.into() }
+    }
+
+    /// It reuses the memory of `stats`.
+    pub fn copy_to(&self, stats: &mut Stats) {
+        stats.clear();
+        stats.merge(&self.stats);
+        packed::unpack_into(&self.packed, &mut stats.histogram).expect("it was packed here");
+    }
+
     pub fn counts(&self) -> Counts {
         self.stats.counts
     }
@@ -76,18 +89,14 @@ impl Reported {
 
     pub fn pack(&mut self) {
         if self.stats.histogram.heap_bytes() > 0 {
-            let mut bytes = Vec::new();
-            packed::pack(&std::mem::take(&mut self.stats.histogram), &mut bytes);
-            self.packed = bytes.into();
+            *self = Self::packed(&self.stats);
         }
     }
 }
 
 impl From<Stats> for Reported {
     fn from(stats: Stats) -> Self {
-        let mut reported = Self { stats, packed: Box::default() };
-        reported.pack();
-        reported
+        Self::packed(&stats)
     }
 }
 

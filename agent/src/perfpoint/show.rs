@@ -13,6 +13,7 @@ use ubdiag_protocol::summary::{Figures, Stats};
 
 use super::baseline::Baseline;
 use super::files::{self, SegmentFile};
+use super::ledger::Reported;
 use super::listing::Listing;
 use super::reader::{Detail, Reader};
 use super::snapshot::{Core, Extremes, LOGGED_CALLS, LoggedCall, Point, Snapshot};
@@ -23,7 +24,9 @@ const NOTES: usize = 20;
 /// The points of all processes, merged by name.
 pub struct Reading {
     page: ControlPage,
-    points: HashMap<Series, Point>,
+    /// The calls are apart from the rest. They stay packed while only one process has the point, since the fresh
+    /// memory for thousands of open histograms would take longer than all else.
+    points: foldhash::HashMap<Series, (Reported, Point)>,
     /// How many segments could not be used.
     pub skipped: usize,
     notes: Vec<String>,
@@ -33,7 +36,7 @@ impl Reading {
     /// It has the totals, and what `view` needs besides.
     pub(crate) fn take(region: &Region, page: &ControlPage, view: View) -> io::Result<Self> {
         let (mut reading, mut losses) =
-            (Self { page: *page, points: HashMap::new(), skipped: 0, notes: Vec::new() }, Vec::new());
+            (Self { page: *page, points: Default::default(), skipped: 0, notes: Vec::new() }, Vec::new());
         let skipped = for_each_segment(region, Detail { view, epoch: Some(page.epoch()) }, |segment, snapshot| {
             if let Some(baseline) = Baseline::load(region, segment.name, page)? {
                 baseline.subtract_from(snapshot, page)?;
@@ -61,9 +64,9 @@ impl Reading {
         if point.stats.counts.ticks() == 0 || u16::from(point.stats.level) > self.page.gate {
             return;
         }
-        let merged = self.points.entry(series).or_default();
+        let merging = self.points.entry(series).and_modify(|(calls, _)| calls.open().merge(&point.stats));
+        let (_, merged) = merging.or_insert_with(|| (Reported::packed(&point.stats), Point::default()));
         merged.defined_as = merged.defined_as.max(point.defined_as);
-        merged.stats.merge(&point.stats);
         merged.extremes.merge(point.extremes);
         point.log.iter().for_each(|&call| merged.log_call(call));
         for (&cpu, core) in point.cores.iter().filter(|(_, core)| core.counts.ticks() > 0) {
@@ -74,9 +77,11 @@ impl Reading {
     /// Rows come by program, in the order of their definitions. With PerfLog they are the points of its lines.
     pub fn report(&self, ShowRequest { view, selection }: &ShowRequest) -> ShowReport {
         let mut points: Vec<_> = self.points.iter().filter(|(series, _)| selection.admits(series)).collect();
-        points.sort_unstable_by_key(|(series, point)| (&series.program, point.defined_as, *series));
+        points.sort_unstable_by_key(|(series, (_, point))| (&series.program, point.defined_as, *series));
         let mut report = ShowReport { notes: self.notes.clone(), ..ShowReport::default() };
-        for (series, Point { stats, extremes, cores, log, .. }) in points {
+        let stats = &mut Stats::default();
+        for (series, (calls, Point { extremes, cores, log, .. })) in points {
+            calls.copy_to(stats);
             let row =
                 |group, figures| PointRow { series: series.clone(), group, level: stats.level, figures, spread: None };
             if *view != View::PerfLog && !selection.admits_level(stats.level) {
