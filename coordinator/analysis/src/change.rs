@@ -73,7 +73,8 @@ mod tests {
     #[test]
     fn like_periods_rarely_differ_and_a_twentieth_more_is_found() {
         let [false_alarms, found] = [1.0, 1.05].map(reports_of_a_change);
-        assert!(false_alarms <= 50 && found >= 900, "{false_alarms} and {found} of 1000");
+        println!("{false_alarms} and {found} of 1000");
+        assert!(false_alarms <= 50 && found >= 900);
     }
 
     #[test]
